@@ -1,0 +1,1 @@
+"""Matrix multiplication for NVIDIA Blackwell and Hopper, in the CuTe DSL."""
