@@ -1,0 +1,1 @@
+"""Timing, sweeps, plots and tuning: what stands behind the `bwkernels` command."""

@@ -1,0 +1,104 @@
+"""Check, then time, a set of matrix products on one shape."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from bwkernels.bench import timing
+from bwkernels.bench.accuracy import Reference, WrongResult
+from bwkernels.bench.shapes import Shape
+from bwkernels.bench.timing import Inputs, Timing
+from bwkernels.runtime.device import Device, gpu
+
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Timer = Callable[[Mapping[str, Product], Sequence[Inputs]], Mapping[str, Timing]]
+
+OK, WRONG, FAILED = "ok", "wrong", "failed"
+UNSUPPORTED, OUT_OF_MEMORY = "unsupported", "out of memory"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one contestant did. Only a status of OK comes with a timing and an error."""
+
+    status: str
+    timing: Timing | None = None
+    error: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where products run, and what times them."""
+
+    card: Device
+    device: torch.device
+    timer: Timer
+
+    def measure(
+        self, shape: Shape, contestants: Mapping[str, Product], dtype: torch.dtype = torch.bfloat16
+    ) -> dict[str, Outcome]:
+        """Each contestant's outcome. One that refuses the shape or gets it wrong is not timed."""
+        try:
+            return self._measure(shape, contestants, dtype)
+        except torch.OutOfMemoryError:
+            return {name: Outcome(OUT_OF_MEMORY) for name in contestants}
+
+    def _measure(
+        self, shape: Shape, contestants: Mapping[str, Product], dtype: torch.dtype
+    ) -> dict[str, Outcome]:
+        inputs = timing.rotation(lambda: shape.operands(dtype, self.device), self.card.l2_bytes)
+        outcomes = _check_all(contestants, *inputs[0])
+        right = {name: contestants[name] for name in outcomes if outcomes[name].status == OK}
+        for name, measured in (self.timer(right, inputs) if right else {}).items():
+            outcomes[name] = Outcome(OK, measured, outcomes[name].error)
+        return outcomes
+
+
+def gpu_bench(seconds: float = timing.DEFAULT_SECONDS, sustained: bool = False) -> Bench:
+    """A bench on the current GPU that spends about `seconds` on timing each shape."""
+    card = current_gpu()
+    timer = functools.partial(timing.race, seconds=seconds, sustained=sustained)
+    return Bench(card, torch.device("cuda", torch.cuda.current_device()), timer)
+
+
+def current_gpu() -> Device:
+    """The GPU that measurements run on; a RuntimeError if there is no supported one."""
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            "timing needs a Hopper or Blackwell GPU, and PyTorch sees none. Without one, "
+            "`bwkernels demo` runs a kernel on the emulator and `bwkernels precompile` builds them."
+        )
+    return gpu(torch.cuda.current_device())
+
+
+def _check_all(
+    contestants: Mapping[str, Product], a: torch.Tensor, b: torch.Tensor
+) -> dict[str, Outcome]:
+    reference = Reference(a, b)
+    return {name: _check(product, a, b, reference) for name, product in contestants.items()}
+
+
+def _check(product: Product, a: torch.Tensor, b: torch.Tensor, reference: Reference) -> Outcome:
+    try:
+        result = product(a, b)
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, NotImplementedError) as refusal:
+        return Outcome(UNSUPPORTED, note=_first_line(refusal))
+    except RuntimeError as failure:
+        return Outcome(FAILED, note=_first_line(failure))
+    try:
+        return Outcome(OK, error=reference.error(result))
+    except WrongResult as fault:
+        return Outcome(WRONG, note=str(fault))
+    finally:
+        # The next contestant gets this memory, and must not find the right answer waiting in it.
+        result.fill_(math.nan)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,179 @@
+"""Time any set of GPU functions against each other, fairly.
+
+A power-limited chip drifts by tens of percent, so contestants timed one after the other cannot be
+compared. Here each is captured as a CUDA graph of back-to-back calls on inputs that rotate through
+more than twice the L2 cache, and the graphs are replayed in shuffled rounds.
+
+    inputs = rotation(lambda: (torch.randn(4096, 4096, device="cuda"),), l2_bytes)
+    timings = race({"exp": torch.exp, "sin": torch.sin}, inputs)
+"""
+
+import functools
+import math
+import random
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Inputs = tuple[torch.Tensor, ...]
+Function = Callable[..., object]
+
+DEFAULT_SECONDS = 0.7
+
+_MOST_INPUT_SETS = 2048  # Bounds the size of a graph; reached only below 50 kB of inputs.
+_FEWEST_CALLS = 4
+_SHORTEST_GRAPH = 2e-3  # Seconds. Starting a graph takes microseconds, which must not count.
+_SHORTEST_TURN = 0.25  # Seconds of unbroken work in which the clock settles at the power limit.
+_FEWEST_ROUNDS = 5
+_HEAD_START_CYCLES = 2_000_000  # About a millisecond.
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call, once for each round."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The distance between the quartiles, relative to the median."""
+        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return (high - low) / self.median
+
+
+def rotation(make_inputs: Callable[[], Inputs], l2_bytes: int) -> list[Inputs]:
+    """Enough sets of inputs that a call never finds its own in the L2 cache."""
+    first = make_inputs()
+    size = max(1, sum(tensor.nbytes for tensor in first))
+    count = min(2 * l2_bytes // size + 1, _MOST_INPUT_SETS)
+    return [first, *(make_inputs() for _ in range(count - 1))]
+
+
+def race(
+    contestants: Mapping[str, Function],
+    inputs: Sequence[Inputs],
+    *,
+    seconds: float = DEFAULT_SECONDS,
+    sustained: bool = False,
+    seed: int = 0,
+) -> dict[str, Timing]:
+    """Time `function(*inputs[i])` for each contestant on the current GPU, in about `seconds`.
+
+    In bursts, turns last a few milliseconds, so all contestants meet the same clock. A sustained
+    turn lasts at least a quarter of a second, of which the second half is timed, so each meets the
+    clock that its own power draw allows. There are at least five rounds, whatever `seconds` says.
+    """
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # The allocator cannot give memory back during a capture.
+    with torch.cuda.stream(_stream(torch.cuda.current_device())):
+        # Every graph lives until the end: destroying one frees the stream's cuBLAS workspace,
+        # which the others still use.
+        probes = {name: _probe(function, inputs) for name, function in contestants.items()}
+        graphs = {name: _lengthen(probes[name], contestants[name], inputs) for name in probes}
+        turn = _sustained_turn if sustained else _burst_turn
+        round_seconds = sum(_turn_seconds(graph, sustained) for graph in graphs.values())
+        rounds = max(_FEWEST_ROUNDS, int(seconds / round_seconds))
+        samples: dict[str, list[float]] = {name: [] for name in graphs}
+        for order in shuffled_rounds(list(graphs), rounds, seed):
+            # The GPU idles in a one-thread kernel while the host queues the first turn.
+            torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+            readings = [turn(graphs[name]) for name in order]
+            for name, reading in zip(order, readings, strict=True):
+                samples[name].append(reading() / graphs[name].calls)
+    return {name: Timing(tuple(values)) for name, values in samples.items()}
+
+
+def shuffled_rounds(names: Sequence[str], rounds: int, seed: int) -> list[list[str]]:
+    """The order of the contestants in each round."""
+    generator = random.Random(seed)
+    return [generator.sample(list(names), len(names)) for _ in range(rounds)]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    calls: int
+    seconds: float  # Of one replay, roughly.
+
+
+@functools.cache
+def _stream(device: int) -> torch.cuda.Stream:
+    """One stream for every race, since libraries keep scratch memory for each stream they see."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _probe(function: Function, inputs: Sequence[Inputs]) -> _Graph:
+    """The shortest graph that goes through all the inputs."""
+    function(*inputs[0])  # Compiling, loading and allocating scratch stay out of the capture.
+    torch.cuda.synchronize()
+    return _capture(function, inputs, math.ceil(_FEWEST_CALLS / len(inputs)))
+
+
+def _lengthen(probe: _Graph, function: Function, inputs: Sequence[Inputs]) -> _Graph:
+    if probe.seconds >= _SHORTEST_GRAPH:
+        return probe
+    laps = probe.calls // len(inputs) * math.ceil(_SHORTEST_GRAPH / probe.seconds)
+    return _capture(function, inputs, laps)
+
+
+def _capture(function: Function, inputs: Sequence[Inputs], laps: int) -> _Graph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for arguments in list(inputs) * laps:
+            function(*arguments)
+    finally:
+        graph.capture_end()
+    graph.replay()  # The first replay uploads the graph.
+    seconds = max(_timed_replays(graph, 1)(), 1e-5)
+    return _Graph(graph, laps * len(inputs), seconds)
+
+
+def _turn_seconds(graph: _Graph, sustained: bool) -> float:
+    return graph.seconds * (2 * _replays_in_half_a_turn(graph) if sustained else 1)
+
+
+def _replays_in_half_a_turn(graph: _Graph) -> int:
+    return math.ceil(_SHORTEST_TURN / 2 / graph.seconds)
+
+
+def _burst_turn(graph: _Graph) -> Callable[[], float]:
+    return _timed_replays(graph.graph, 1)
+
+
+def _sustained_turn(graph: _Graph) -> Callable[[], float]:
+    replays = _replays_in_half_a_turn(graph)
+    for _ in range(replays):
+        graph.graph.replay()
+    return _timed_replays(graph.graph, replays)
+
+
+def _timed_replays(graph: torch.cuda.CUDAGraph, replays: int) -> Callable[[], float]:
+    """Queue the replays; the function returned waits for them and gives the seconds of one."""
+
+    def replay() -> None:
+        for _ in range(replays):
+            graph.replay()
+
+    reading = stopwatch(replay)
+    return lambda: reading() / replays
+
+
+def stopwatch(work: Callable[[], object]) -> Callable[[], float]:
+    """Queue `work` between two events; the function returned waits and gives its GPU seconds."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    work()
+    end.record()
+
+    def reading() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    return reading
