@@ -1,0 +1,10 @@
+"""Runs compiled kernels on CPU tensors, and checks every launch for races and protocol errors.
+
+Importing this package is cheap: NumPy, the interpreter and the DSL load on first use.
+"""
+
+from bwkernels.emulator.faults import KernelFault
+from bwkernels.emulator.kernel import Kernel, compile, load
+from bwkernels.emulator.session import Launch, Run, active, emulate
+
+__all__ = ["Kernel", "KernelFault", "Launch", "Run", "active", "compile", "emulate", "load"]

@@ -1,0 +1,50 @@
+"""Finds the tensors among a call's arguments, and presents them to the host code as CUDA's."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from bwkernels.emulator.global_memory import View
+
+# A tvm-ffi tensor is a 24-byte object header and then a DLTensor: a data pointer, then the device.
+_DEVICE_TYPE_OFFSET = 32
+_CUDA = 2
+
+
+def as_device_arguments(
+    arguments: Iterable[Any], memory: Iterable[Any]
+) -> tuple[list[Any], list[View]]:
+    """The arguments for the host code, and all the memory that the kernel may touch."""
+    views: list[View] = []
+
+    def convert(value: Any, name: str) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(convert(item, f"{name}[{i}]") for i, item in enumerate(value))
+        if hasattr(value, "__tvm_ffi_object__"):  # The DSL's own tensors.
+            value = value.__tvm_ffi_object__()
+        if isinstance(value, tvm_ffi.Tensor):
+            value = torch.from_dlpack(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        views.append(_view(value, name))
+        tensor = tvm_ffi.from_dlpack(value.detach())
+        ctypes.c_int32.from_address(tensor.__chandle__() + _DEVICE_TYPE_OFFSET).value = _CUDA
+        return tensor
+
+    converted = [convert(value, f"argument {i}") for i, value in enumerate(arguments)]
+    views += [_view(tensor, f"memory[{i}]") for i, tensor in enumerate(memory)]
+    return converted, views
+
+
+def _view(tensor: Any, name: str) -> View:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
+    if tensor.device.type != "cpu":
+        raise ValueError(f"the emulator takes CPU tensors; {name} is on {tensor.device}")
+    size = tensor.element_size()
+    strides = [stride * size for stride in tensor.stride()]
+    label = f"{name} ({tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()})"
+    return View(label, tensor.data_ptr(), size, tensor.shape, strides)

@@ -1,0 +1,98 @@
+"""The instruction descriptor of `tcgen05.mma`, and which shapes and types are legal."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from bwkernels.emulator.faults import require
+from bwkernels.emulator.matrices import Operand
+from bwkernels.emulator.values import Array
+
+_NARROW = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
+# By kind: K, and the types of the operands and of the accumulator by their codes.
+KINDS: dict[str, tuple[int, dict[int, str], dict[int, str]]] = {
+    "f16": (16, {0: "f16", 1: "bf16"}, {0: "f16", 1: "f32"}),
+    "tf32": (8, {2: "tf32"}, {1: "f32"}),
+    "f8f6f4": (32, _NARROW, {0: "f16", 1: "f32"}),
+    "i8": (32, {0: "u8", 1: "s8"}, {2: "s32"}),
+    "mxf8f6f4": (32, _NARROW, {}),
+    "mxf4": (64, {1: "packed e2m1"}, {}),
+    "mxf4nvf4": (64, {1: "packed e2m1"}, {}),
+}
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the opcode says."""
+
+    kind: str
+    group: int
+    weight_stationary: bool
+    scale_block: int  # Elements for each scale; 0 without block scaling.
+    capability: int
+
+
+@dataclass(frozen=True)
+class MmaShape:
+    form: Form
+    a: Operand  # The part of each that one CTA supplies.
+    b: Operand
+    d_type: str
+    negated: bool
+    saturates: bool
+    scale_type: str
+    scale_bytes: tuple[int, int]  # Where in their words the scales of A and of B start.
+
+    @cached_property
+    def folds(self) -> int:
+        """With under 128 rows a CTA, N is cut into this many parts, which lie in further lanes."""
+        half_used = self.form.group == 1 and not self.form.weight_stationary
+        return 1 if half_used else 128 // self.a.rows
+
+    @cached_property
+    def lanes(self) -> Array:
+        """The lanes of the accumulator, by fold and then by row."""
+        used = np.arange(self.a.rows * self.folds)
+        return used if len(used) == 128 else used // 16 * 32 + used % 16
+
+
+def _legal_sizes(form: Form, transposed_bytes: bool) -> tuple[tuple[int, ...], list[int]]:
+    if form.weight_stationary:
+        return (32, 64, 128), [64, 128, 256]
+    m = (128, 256) if form.group == 2 else (128,) if form.scale_block else (64, 128)
+    step = 8 * form.group * (2 if form.kind == "i8" or transposed_bytes else 1)
+    small = [8, 24] if form.kind == "i8" and form.group == 1 and not transposed_bytes else []
+    return m, sorted([*small, *range(step, 257, step)])
+
+
+@lru_cache(maxsize=1024)
+def decode(form: Form, bits: int) -> MmaShape:
+    k, types, accumulators = KINDS[form.kind]
+    if bits & 4:
+        raise NotImplementedError("the emulator does not know sparse MMAs")
+    a_type, b_type = types.get(bits >> 7 & 7, ""), types.get(bits >> 10 & 7, "")
+    d_type = "f32" if form.scale_block else accumulators.get(bits >> 4 & 3, "")
+    m, n = (bits >> 27 & 3) << 7 if form.scale_block else (bits >> 24 & 31) << 4, bits >> 14 & 0x1F8
+    what = f"tcgen05.mma of kind::{form.kind} with the instruction descriptor {bits:#x}"
+    require(a_type and b_type and d_type, f"{what} has a type that the kind lacks")
+    require(d_type != "f16" or "bf16" not in (a_type, b_type), f"{what} adds bf16 into f16")
+    require(form.kind != "f16" or a_type == b_type, f"{what} mixes f16 and bf16")
+    a = Operand(m // form.group, k, a_type, mn_major=bool(bits >> 15 & 1))
+    b = Operand(n // form.group, k, b_type, mn_major=bool(bits >> 16 & 1))
+    legal_m, legal_n = _legal_sizes(form, b.mn_major and b.bits == 8)
+    require(m in legal_m, f"{what} has M = {m}; legal here are {legal_m}")
+    require(n in legal_n, f"{what} has N = {n}; legal here are {legal_n}")
+    for operand in (a, b):
+        narrow = operand.type_name.endswith(("e2m1", "e2m3", "e3m2"))
+        require(not (narrow and operand.mn_major), f"{what} transposes {operand.type_name}")
+    return MmaShape(
+        form,
+        a,
+        b,
+        d_type,
+        negated=bool((bits >> 13 ^ bits >> 14) & 1),
+        saturates=bool(bits & 8),
+        scale_type="ue8m0" if bits >> 23 & 1 else "ue4m3",
+        scale_bytes=(bits >> 29 & 3, bits >> 4 & 3),
+    )

@@ -1,0 +1,68 @@
+"""The shared memory of one CTA. An address in a cluster is `rank << 24 | offset`."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bwkernels.emulator.decoder import SHARED_START
+from bwkernels.emulator.faults import Finding
+from bwkernels.emulator.ordering import Access, Message
+from bwkernels.emulator.shadow import Footprint, Shadow, footprint_of_runs, footprint_of_units
+from bwkernels.emulator.values import Array
+
+RANK_SHIFT = 24
+OFFSET_MASK = (1 << RANK_SHIFT) - 1
+
+
+class Pattern(NamedTuple):
+    """Where an access falls: aligned units of one size. Kernels repeat these, so they are cached."""
+
+    units: Array
+    start: int
+    end: int
+    footprint: Footprint
+
+
+def chunk_pattern(offsets: Array) -> Pattern:
+    """The pattern of the 16-byte chunks at `offsets`, in that order."""
+    units = offsets >> 4
+    return Pattern(
+        units, int(offsets.min()), int(offsets.max()) + 16, footprint_of_units(units, 16)
+    )
+
+
+@lru_cache(maxsize=8192)
+def lane_pattern(packed_offsets: bytes, size: int) -> Pattern:
+    offsets = np.frombuffer(packed_offsets, np.int64)
+    starts = offsets.tolist()
+    return Pattern(
+        offsets // size, min(starts), max(starts) + size, footprint_of_runs(starts, size)
+    )
+
+
+def swizzle(offsets: Array, span: int, atom: int = 16) -> Array:
+    """Permute the `atom`-byte pieces of each row of `span` bytes, by bits 7 and up of the address."""
+    return offsets ^ (offsets >> 7 & (span // atom - 1)) * atom
+
+
+class SharedMemory:
+    def __init__(self, name: str, end: int) -> None:
+        self.name = name
+        self.end = end
+        self.data = np.full(end + -end % 32, 0xFF, np.uint8)
+        self.chunks = self.data.view("V16")
+        self.shadow = Shadow(self.describe, starts_undefined=True)
+        self.messages: dict[int, Message] = {}  # What strong writes left, by offset.
+
+    def describe(self, offset: int) -> str:
+        return f"offset {offset:#x} in the {self.name}"
+
+    def touch(self, pattern: Pattern, access: Access) -> None:
+        if pattern.start < SHARED_START or pattern.end > self.end:
+            raise Finding(
+                "memory",
+                f"an access to offsets {pattern.start:#x} to {pattern.end:#x} leaves the "
+                f"{self.name}, which runs from {SHARED_START:#x} to {self.end:#x}",
+            )
+        self.shadow.record(pattern.footprint, access)
