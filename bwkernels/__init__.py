@@ -1,1 +1,22 @@
-"""Matrix multiplication for NVIDIA Blackwell and Hopper, in the CuTe DSL."""
+"""Matrix multiplication for NVIDIA Blackwell and Hopper, in the CuTe DSL.
+
+Importing this package loads neither the DSL nor anything that starts CUDA.
+"""
+
+import importlib
+from typing import Any
+
+from bwkernels import emulator
+from bwkernels.emulator import emulate
+from bwkernels.gemm.api import explain, gemm  # The function hides the subpackage of that name.
+from bwkernels.gemm.config import GemmConfig
+from bwkernels.runtime.targets import precompile
+
+__version__ = "0.1.0"
+__all__ = ["GemmConfig", "emulate", "emulator", "explain", "gemm", "precompile"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("sync", "schedulers"):  # These need the DSL.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,165 @@
+"""The thin layer between our kernels and the CuTe DSL: the only module that touches MLIR."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import cute_nvgpu, llvm
+from cutlass.cute.nvgpu import cpasync
+
+if TYPE_CHECKING:  # The DSL's decorators lose the signature of what they decorate.
+    F = TypeVar("F")
+
+    def jit(function: F) -> F: ...
+    def kernel(function: Any) -> Any: ...
+else:
+    from cutlass.cute import jit, kernel
+
+__all__ = ["Registers", "TensorMap", "divide", "jit", "kernel", "ptx", "select"]
+
+_CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
+
+
+def ptx(
+    text: str,
+    *operands: Any,
+    returns: Sequence[Any] = (),
+    updates: Sequence[Any] = (),
+    when: Boolean | None = None,
+    pure: bool = False,
+) -> list[Any]:
+    """Emit inline PTX and return its results.
+
+    `$0`, `$1`, ... name the results first, one for each type in `returns` or each value in
+    `updates` (which the instruction reads and rewrites in place), and then `operands`. A pointer
+    stands for its address and a Python int for an Int32. `when` predicates the instruction.
+    Unless it is `pure`, it keeps its place among memory accesses and other inline PTX.
+    """
+    inputs = [_scalar(operand) for operand in operands]
+    types = [*returns, *(type(value) for value in updates)]
+    if when is not None:
+        text = f"@${len(types) + len(inputs)} {text}"
+        inputs.append(Boolean(when))
+    constraints = ["=" + _constraint(kind) for kind in types]
+    constraints += [_constraint(type(value)) for value in inputs]
+    constraints += [str(len(returns) + tied) for tied in range(len(updates))]
+    if not pure:
+        constraints.append("~{memory}")
+
+    members = [kind.mlir_type for kind in types]
+    many = len(members) > 1
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(members) if many else next(iter(members), None),
+        [value.ir_value() for value in (*inputs, *updates)],
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+        loc=_caller(),
+    )
+    if many:
+        return [
+            kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(types)
+        ]
+    return [kind(result) for kind in types]
+
+
+def _scalar(operand: Any) -> Any:
+    if isinstance(operand, cute.Pointer):
+        return operand.toint()
+    if isinstance(operand, bool):
+        return Boolean(operand)
+    if isinstance(operand, int):
+        return Int32(operand)
+    return Float32(operand) if isinstance(operand, float) else operand
+
+
+def _constraint(kind: Any) -> str:
+    return "f" if kind is Float32 else _CONSTRAINTS[kind.width]
+
+
+def _caller() -> ir.Location:
+    """The line to blame in a fault report: the kernel's own, not that of a wrapper it called."""
+    frame: FrameType = sys._getframe(1)
+    wrappers = (__name__, "bwkernels.sync", "cutlass", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(wrappers):
+        frame = frame.f_back
+    return ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
+
+
+def select(condition: Any, if_true: Any, if_false: Any, kind: Any = Int32) -> Any:
+    """`if_true if condition else if_false`, without a branch."""
+    if isinstance(condition, bool):
+        return kind(if_true if condition else if_false)
+    return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
+
+
+def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
+    """`divmod` of non-negative numbers. The DSL's signed `//` and `%` depend on a compiler flag."""
+    quotient = Int32(Uint32(value) // Uint32(divisor))
+    return quotient, Int32(value) - quotient * divisor
+
+
+@dataclass(frozen=True)
+class Registers:
+    """Values that change inside a loop.
+
+    The DSL silently drops an assignment to an attribute made in a dynamic loop. A register tensor
+    is safe there, and compiles to the same code as loop-carried values.
+    """
+
+    tensor: cute.Tensor
+
+    @classmethod
+    def holding(cls, *values: Any, kind: Any = Int32) -> "Registers":
+        registers = cls(cute.make_rmem_tensor(len(values), kind))
+        registers.set(*values)
+        return registers
+
+    def get(self) -> list[Any]:
+        kind = self.tensor.element_type
+        return [kind(self.tensor[i]) for i in range(cute.size(self.tensor))]
+
+    def set(self, *values: Any) -> None:
+        for i, value in enumerate(values):
+            self.tensor[i] = self.tensor.element_type(value)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor: encoded on the host, and handed to the kernel as a grid constant."""
+
+    atom: cute.CopyAtom
+
+    @classmethod
+    def tiled(
+        cls,
+        address: Int64,
+        element: Any,
+        extents: Sequence[Any],
+        strides: Sequence[Int64],
+        box: tuple[int, int],
+    ) -> "TensorMap":
+        """Dimensions run from the contiguous one outwards; `strides` are those of the others.
+
+        The box covers the first two. Its lines are swizzled over their whole width.
+        """
+        pointer = cute.make_ptr(element, address, cutlass.AddressSpace.gmem, assumed_align=16)
+        shape = tuple(Int32(extent) for extent in extents)
+        tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *strides)))
+        chunks = box[0] * element.width // 128
+        swizzle = cute.make_swizzle(chunks.bit_length() - 1, 4, 3)
+        staged = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
+        # The descriptor is the same for loads, multicast loads and stores.
+        load = cpasync.CopyBulkTensorTileG2SOp()
+        atom, _ = cpasync.make_tiled_tma_atom(load, tensor, staged, box)
+        return cls(atom)
+
+    def address(self) -> Int64:
+        kind = ir.Type.parse("!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<128>>")
+        executable = cute_nvgpu.atom_make_exec_tma(self.atom._trait.value)
+        return cute_nvgpu.get_tma_desc_addr(kind, executable).toint()

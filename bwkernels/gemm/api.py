@@ -1,0 +1,167 @@
+"""`gemm` without autograd, and `explain`: tensors -> problem -> configuration -> launch."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from bwkernels.gemm import heuristics, overlap, validation
+from bwkernels.gemm.call import Call, EmptyCall
+from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.problem import Problem, describe
+from bwkernels.gemm.spec import KernelSpec
+from bwkernels.gemm.validation import Request
+from bwkernels.runtime import cache
+from bwkernels.runtime.compiler import Artifacts
+from bwkernels.runtime.device import Device, flagship
+from bwkernels.runtime.targets import target_for
+
+_MAX_CALLS = 4096
+_calls: dict[tuple[Any, ...], EmptyCall] = {}
+
+
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    use_2cta: bool | None = None,
+    bias: torch.Tensor | None = None,
+    c: torch.Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: str | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+    config: GemmConfig | None = None,
+) -> torch.Tensor:
+    """`activation(alpha * (a @ b) + beta * c + bias)`.
+
+    A call like an earlier one skips every check and choice, so its key holds all that they read.
+    """
+    try:
+        key: tuple[Any, ...] | None = (
+            _traits(a),
+            _traits(b),
+            bias is None or _traits(bias),
+            c is None or (_traits(c), beta == 0, out is None or c.data_ptr() == out.data_ptr()),
+            out is None or _traits(out),
+            (type(alpha), type(beta), type(use_2cta), type(max_sms), alpha == 1),
+            (use_2cta, activation, out_dtype, batch_invariant, max_sms, config),
+            a.is_cuda or target_for(a.device),
+        )
+        call = _calls.get(key or ())
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        key = call = None  # The checks will say what is wrong.
+    if call is None:
+        options = activation, out, out_dtype, batch_invariant, max_sms, config
+        call = _prepare(Request(a, b, use_2cta, bias, c, alpha, beta, *options))
+        if len(_calls) >= _MAX_CALLS:
+            forget_calls()
+        if key is not None:
+            _calls[key] = call
+    return call(a, b, bias, c, alpha, beta, out)
+
+
+def forget_calls() -> None:
+    """Make the next calls choose their configurations anew, after a tuning run for one."""
+    _calls.clear()
+
+
+def _traits(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+
+
+def _prepare(request: Request) -> EmptyCall:
+    result = _checked_result(request)
+    target = target_for(request.a.device)
+    if target is None or result.numel() == 0:
+        return EmptyCall(tuple(result.shape), result.dtype)
+    problem, copies = describe(request, result)
+    choice = heuristics.choose(problem, target.device, request)
+    return Call(request, result, problem, copies, choice, target)
+
+
+def _checked_result(request: Request) -> torch.Tensor:
+    """`out`, or a meta tensor like the one that the call will allocate."""
+    shape, dtype = validation.check(request)
+    if request.out is None:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    overlap.check_distinct_elements(request.out)
+    return request.out
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call would do."""
+
+    config: GemmConfig  # Every field is filled in.
+    copies: list[str]  # One line for each operand that is copied first, with the reason.
+    _spec: KernelSpec = field(repr=False)
+    _question: tuple[Problem, Device, Request] = field(repr=False, compare=False)
+
+    @property
+    def ptx(self) -> str:
+        return self._artifacts.ptx.decode()
+
+    @property
+    def cubin(self) -> bytes:
+        return self._artifacts.cubin
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._spec.shared_bytes
+
+    @property
+    def alternatives(self) -> list[GemmConfig]:
+        """The configurations worth timing for this problem, the most promising first."""
+        return heuristics.alternatives(*self._question)
+
+    @property
+    def tuning_key(self) -> str:
+        return heuristics.tuning_key(self._question[0])
+
+    @cached_property
+    def _artifacts(self) -> Artifacts:
+        return cache.fetch(self._spec)
+
+
+def explain(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    arch: str | None = None,
+    *,
+    sm_count: int | None = None,
+    **arguments: Any,
+) -> Plan:
+    """What `gemm(a, b, **arguments)` would do, without doing it. Meta tensors will do.
+
+    The device is the one that the call would run on. If there is none, or `arch` or `sm_count`
+    differ from its own, it is the flagship of `arch` (by default "sm_100a") with `sm_count` SMs.
+    """
+    if unknown := sorted(arguments.keys() - Request._fields):
+        raise TypeError(f"gemm takes no argument {unknown[0]!r}")
+    request = Request(a, b, **arguments)
+    result = _checked_result(request)
+    device = _assumed_device(a.device, arch, sm_count)
+    if result.numel() == 0:  # Nothing is launched; this is the kernel for the smallest product.
+        one = torch.empty((1, 1), dtype=a.dtype, device="meta")
+        request = request._replace(a=one, b=one, bias=None, c=None, out=None)
+        result = one.to(result.dtype)
+    problem, copies = describe(request, result)
+    choice = heuristics.choose(problem, device, request)
+    reasons = [f"{name} is copied: {copy.reason}" for name, copy in copies.items()]
+    return Plan(choice.config, reasons, choice.spec, (problem, device, request))
+
+
+def _assumed_device(where: torch.device, arch: str | None, sm_count: int | None) -> Device:
+    try:
+        target = target_for(where)
+    except (ValueError, RuntimeError):
+        target = None  # No call would run there, but the question has an answer.
+    if target is None:
+        return flagship(arch or "sm_100a", sm_count)
+    if arch in (None, target.device.arch) and sm_count in (None, target.device.sm_count):
+        return target.device
+    return flagship(arch or target.device.arch, sm_count)

@@ -1,0 +1,170 @@
+"""A call with everything decided that depends only on shapes, strides and options."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from bwkernels.gemm import overlap
+from bwkernels.gemm.arguments import Sizes
+from bwkernels.gemm.copies import Copy
+from bwkernels.gemm.heuristics import Choice
+from bwkernels.gemm.partition import Partition, partition
+from bwkernels.gemm.problem import Problem
+from bwkernels.gemm.validation import Request
+from bwkernels.runtime.targets import Target
+
+_MAX_CTAS = 2**31 - 2**13
+_Maybe = torch.Tensor | None
+
+
+class EmptyCall:
+    """Gives the result and launches nothing: it has no elements, or only its shape is wanted."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def __call__(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: _Maybe,
+        c: _Maybe,
+        alpha: float,
+        beta: float,
+        out: _Maybe,
+    ) -> torch.Tensor:
+        return a.new_empty(self.shape, dtype=self.dtype) if out is None else out
+
+
+class Call(EmptyCall):
+    def __init__(
+        self,
+        request: Request,
+        result: torch.Tensor,
+        problem: Problem,
+        copies: dict[str, Copy],
+        choice: Choice,
+        target: Target,
+    ) -> None:
+        super().__init__(tuple(result.shape), result.dtype)
+        spec = choice.spec
+        problem = problem.swapped() if spec.swap_ab else problem
+        parts = partition(spec, problem, choice.sms)
+        sizes = launch_sizes(problem, choice, parts)
+        self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
+        self._sizes_address = ctypes.addressof(self._sizes)
+        self._offsets = list(_batch_offsets(problem))
+        self._swap, self._copies, self._target = spec.swap_ab, copies, target
+        self._strides, self._device = result.stride(), request.a.device
+        # Each cluster may leave two partial tiles.
+        tile = spec.cluster_size * spec.tile[0] * spec.tile[1]
+        self._partials = 2 * parts.clusters * tile if sizes.stream_blocks else 0
+        self._counts = self._partials > 0 or (spec.dynamic and spec.arch == "sm_90a")
+        self._spans = _spans(request)
+        self._launch = target.launcher(spec)
+
+    def __call__(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: _Maybe,
+        c: _Maybe,
+        alpha: float,
+        beta: float,
+        out: _Maybe,
+    ) -> torch.Tensor:
+        if out is None:
+            out = torch.empty_strided(
+                self.shape, self._strides, dtype=self.dtype, device=self._device
+            )
+        elif self._spans:
+            self._check_overlap(out, a=a, b=b, bias=bias, c=c)
+        if self._copies:
+            a = self._copies["a"](a, self._target) if "a" in self._copies else a
+            b = self._copies["b"](b, self._target) if "b" in self._copies else b
+        if self._swap:
+            a, b = b, a
+        counters, zeros = self._target.counters() if self._counts else (0, None)
+        partials = a.new_empty(self._partials, dtype=torch.float32) if self._partials else None
+        for a_offset, b_offset, out_offset, c_offset in self._offsets:
+            arguments = (
+                self._sizes_address,
+                a.data_ptr() + a_offset,
+                b.data_ptr() + b_offset,
+                out.data_ptr() + out_offset,
+                0 if c is None else c.data_ptr() + c_offset,
+                0 if bias is None else bias.data_ptr(),
+                float(alpha),
+                float(beta),
+                counters,
+                0 if partials is None else partials.data_ptr(),
+            )
+            self._launch(arguments, (a, b, out, c, bias, zeros, partials))
+        return out
+
+    def _check_overlap(self, out: torch.Tensor, **inputs: _Maybe) -> None:
+        start = out.data_ptr()
+        for name, tensor in inputs.items():
+            if (
+                tensor is None
+                or not -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]
+            ):
+                continue
+            if not (name == "c" and (tensor is out or overlap.same_elements(tensor, out))):
+                overlap.check_apart(name, tensor, out)
+
+
+def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
+    spec, config = choice.spec, choice.config
+    if parts.tiles * spec.cluster_size > _MAX_CTAS:
+        raise ValueError(
+            f"a and b give {parts.tiles * spec.cluster_size} tiles of {spec.tile}, "
+            f"but a launch holds at most {_MAX_CTAS}"
+        )
+    outer, inner = problem.batches[-2:]
+    stream_blocks = (parts.tiles - parts.whole_tiles) * parts.k_blocks
+    steals_launches = spec.dynamic and spec.arch != "sm_90a"
+    return Sizes(
+        problem.m,
+        problem.n,
+        problem.k,
+        inner.size,
+        outer.size,
+        *(problem.a_line_stride, inner.a, outer.a),
+        *(problem.b_line_stride, inner.b, outer.b),
+        *(*problem.out_strides, inner.out, outer.out),
+        *(*problem.c_strides, inner.c, outer.c),
+        bias_stride=problem.bias_stride,
+        tma_store=problem.tma_store,
+        clusters=parts.tiles if steals_launches else parts.clusters,
+        swizzle=min(config.swizzle or 1, parts.tiles),
+        along_m=config.raster == "m",
+        prefetch=min(config.prefetch or 0, parts.k_blocks),
+        k_blocks=parts.k_blocks,
+        units=parts.whole_tiles + (2 * parts.clusters if stream_blocks else 0),
+        whole_tiles=parts.whole_tiles,
+        stream_blocks=stream_blocks,
+        stream_share=parts.share,
+    )
+
+
+def _batch_offsets(problem: Problem) -> Iterator[tuple[int, ...]]:
+    """In bytes, of a, b, out and c, for each index into the dimensions that a launch leaves out."""
+    types, looped = problem.signature, problem.batches[:-2]
+    c_dtype = types.fusion and types.fusion.c_dtype
+    dtypes = types.a_dtype, types.b_dtype, types.out_dtype, c_dtype or types.out_dtype
+    for index in itertools.product(*(range(batch.size) for batch in looped)):
+        steps = list(zip(index, looped, strict=True))
+        yield tuple(
+            dtype.itemsize * sum(i * batch[tensor] for i, batch in steps)
+            for tensor, dtype in enumerate(dtypes, 1)
+        )
+
+
+def _spans(request: Request) -> dict[str, int]:
+    if request.out is None or request.out.is_meta:
+        return {}
+    tensors = {name: getattr(request, name) for name in ("a", "b", "bias", "c", "out")}
+    return {name: overlap.span(tensor) for name, tensor in tensors.items() if tensor is not None}

@@ -1,0 +1,58 @@
+"""Whether writing `out` would change an input, or one element of `out` another."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+_MAX_WORK = 100_000  # Beyond this, NumPy gives up on the exact answer and we assume the worst.
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def same_elements(c: torch.Tensor, out: torch.Tensor) -> bool:
+    """Whether `c`, broadcast, is `out` itself: then each element is read just before its write."""
+    if c.dtype != out.dtype or c.data_ptr() != out.data_ptr():
+        return False
+    steps = zip(out.shape, out.stride(), c.expand(out.shape).stride(), strict=True)
+    return all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
+
+def check_distinct_elements(out: torch.Tensor) -> None:
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reach and out.numel():
+            raise ValueError(
+                f"out, of shape {tuple(out.shape)} and strides {out.stride()}, may overlap "
+                "itself: pass a tensor in which every element has memory of its own"
+            )
+        reach += (size - 1) * stride
+
+
+def check_apart(name: str, tensor: torch.Tensor, out: torch.Tensor) -> None:
+    """Exact, so that interleaved views such as `x[:, :64]` and `x[:, 64:]` pass."""
+    try:
+        overlaps = np.shares_memory(_outline(tensor), _outline(out), max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        overlaps = True
+    if overlaps:
+        remedy = "out may be c itself, or apart from it" if name == "c" else "use another out"
+        raise ValueError(f"out overlaps {name} in memory: {remedy}")
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, which may be a GPU's. It is never read."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

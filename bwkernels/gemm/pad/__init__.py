@@ -1,0 +1,1 @@
+"""A copy kernel that aligns the lines of an operand for TMA."""

@@ -1,0 +1,1 @@
+"""Device code that the Hopper and the Blackwell kernel share."""

@@ -1,0 +1,78 @@
+"""The load warp."""
+
+import cutlass
+from cutlass import Int32, cute
+
+from bwkernels import sync
+from bwkernels.dsl import divide, jit, ptx
+from bwkernels.gemm.parts.operand import Destination
+from bwkernels.gemm.parts.plan import Plan, Shared
+from bwkernels.gemm.parts.work import Place, Work
+from bwkernels.schedulers.protocol import cluster_index
+
+
+@jit
+def load_warp(plan: Plan, shared: Shared) -> None:
+    """Keep the operand ring full, running ahead of the MMAs and on into the next tile."""
+    place = Place.here(plan.spec)
+    tiles, operands = shared.scheduler.tiles(), shared.operands.producer()
+    while tiles.valid():
+        work = plan.grid.work(tiles.current(), place)
+        # One ring ahead of the end: early enough to hide the scheduler's answer.
+        ask_at = cutlass.max(work.k_end - plan.spec.stages, work.k_begin)
+        for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
+            if k_block == ask_at:
+                tiles.ask_for_next()
+            # Only completed MMAs have read the slot, so the wait needs no fence.
+            with operands.next() as slot:
+                if sync.elect_one():
+                    _load_slot(plan, shared, place, work, k_block, slot)
+        tiles.advance()
+    operands.drain()
+
+
+def _load_slot(
+    plan: Plan, shared: Shared, place: Place, work: Work, k_block: Int32, slot: sync.Slot
+) -> None:
+    spec = plan.spec
+    # A pair's loads all count towards the leader's barrier, which the leader alone arms.
+    is_leader = place.half() == 0 if spec.pair else None
+    sync.mbarrier_arrive(slot.full, order="relaxed", expect_tx=spec.bytes_per_slot, when=is_leader)
+    barrier = Int32(slot.full.toint())
+    if spec.pair:
+        barrier = sync.map_to_rank(barrier, place.rank() - place.half())
+    a = Destination(shared.a.address(slot.stage), place.n, place.a_sharers(), spec.pair)
+    b = Destination(shared.b.address(slot.stage), _b_slice(place), place.b_sharers(), spec.pair)
+    plan.a.load(work, work.row, k_block, a, barrier)
+    plan.b.load(work, _b_row(place, work), k_block, b, barrier)
+
+
+@jit
+def warm_up(plan: Plan) -> None:
+    """While the previous kernel finishes, pull the first tile's first blocks into L2.
+
+    That kernel may still be writing an operand. No harm comes of it: a prefetch reads no value,
+    and those writes go to the same L2.
+    """
+    spec, place = plan.spec, Place.here(plan.spec)
+    if cute.arch.lane_idx() == 0:
+        ptx("prefetch.tensormap [$0];", plan.a.map.address())
+        ptx("prefetch.tensormap [$0];", plan.b.map.address())
+        plan.result.prefetch_maps()
+    work = plan.grid.work(cluster_index(spec.cluster_size), place)
+    end = cutlass.min(work.k_begin + plan.prefetch, work.k_end)
+    for k_block in cutlass.range(work.k_begin, end, unroll=1):
+        if sync.elect_one():
+            # Every tile of a column needs the same B, so the first row's CTAs fetch it for all.
+            if work.column < spec.cluster_tile[1]:
+                plan.a.prefetch(work, work.row, k_block, place.n)
+            if work.row < spec.cluster_tile[0]:
+                plan.b.prefetch(work, _b_row(place, work), k_block, _b_slice(place))
+
+
+def _b_row(place: Place, work: Work) -> Int32:
+    return work.column + place.half() * place.spec.b.rows
+
+
+def _b_slice(place: Place) -> Int32:
+    return divide(place.m, place.spec.group)[0]

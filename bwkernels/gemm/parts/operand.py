@@ -1,0 +1,124 @@
+"""An operand's way from global memory, through TMA, to the MMA's matrix descriptor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cutlass import Constexpr, Int16, Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from bwkernels.dsl import TensorMap, ptx, select
+from bwkernels.gemm.layout import SWIZZLE_PERIOD, TileLayout
+from bwkernels.gemm.parts.types import DSL_TYPES
+from bwkernels.gemm.parts.work import Work
+
+_TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A or B in global memory, as a tensor of (position in a line, line, batch, batch)."""
+
+    layout: Constexpr[TileLayout]
+    map: TensorMap
+    inner_step: Int32  # 0 where the operand is broadcast along that batch dimension, else 1
+    outer_step: Int32
+
+    @classmethod
+    def build(
+        cls,
+        layout: TileLayout,
+        dtype: torch.dtype,
+        address: Int64,
+        rows: Int64,
+        strides: tuple[Int64, Int64, Int64],
+        sizes: Any,
+    ) -> "Operand":
+        inner, outer = strides[1] != 0, strides[2] != 0
+        extents = (
+            *((sizes.k, rows) if layout.k_major else (rows, sizes.k)),
+            select(inner, sizes.inner_batches, 1),
+            select(outer, sizes.outer_batches, 1),
+        )
+        box = layout.swizzle // layout.itemsize, layout.lines // layout.loaders
+        tensor_map = TensorMap.tiled(address, DSL_TYPES[dtype], extents, strides, box)
+        return cls(layout, tensor_map, Int32(inner), Int32(outer))
+
+    def load(
+        self, work: Work, row: Int32, k_block: Int32, to: "Destination", barrier: Int32
+    ) -> None:
+        """One thread loads this CTA's slice of a stage, into every CTA that shares the tile."""
+        layout = self.layout
+        text, operands = _TMA_LOAD, "[$0], [$2, {$3, $4, $5, $6}], [$1]"
+        mask = []
+        if layout.sharers > 1:
+            text, operands, mask = text + ".multicast::cluster", operands + ", $7", [Int16(to.mask)]
+        if to.pair:
+            text += ".cta_group::2"
+        start = to.stage + to.slice * (layout.panel_bytes // layout.loaders)
+        has_slice = to.slice < layout.loaders if layout.loaders < layout.sharers else None
+        for panel, box in enumerate(self._boxes(work, row, k_block, to.slice)):
+            address = start + panel * layout.panel_bytes
+            ptx(f"{text} {operands};", address, barrier, *box, *mask, when=has_slice)
+
+    def prefetch(self, work: Work, row: Int32, k_block: Int32, slice: Int32) -> None:
+        """One thread brings into L2 what `load` would fetch."""
+        for box in self._boxes(work, row, k_block, slice):
+            ptx("cp.async.bulk.prefetch.tensor.4d.L2.global.tile [$0, {$1, $2, $3, $4}];", *box)
+
+    def _boxes(self, work: Work, row: Int32, k_block: Int32, slice: Int32) -> list[list[Any]]:
+        layout = self.layout
+        k = k_block * layout.depth
+        along, line = (k, row) if layout.k_major else (row, k)
+        line += slice * (layout.lines // layout.loaders)
+        batch = work.inner_batch * self.inner_step, work.outer_batch * self.outer_step
+        width = layout.swizzle // layout.itemsize
+        return [
+            [self.map.address(), along + panel * width, line, *batch]
+            for panel in range(layout.panels)
+        ]
+
+
+@dataclass(frozen=True)
+class Destination:
+    stage: Int32  # Its address, the same in each CTA.
+    slice: Int32  # This CTA's number among the sharers,
+    mask: Int32  # and their ranks.
+    pair: Constexpr[bool]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """An operand's buffers in shared memory."""
+
+    layout: Constexpr[TileLayout]
+    base: Int32
+
+    @classmethod
+    def allocate(cls, smem: SmemAllocator, layout: TileLayout, stages: int) -> "Stages":
+        buffers: cute.Pointer = smem.allocate(stages * layout.stage_bytes, SWIZZLE_PERIOD)
+        return cls(layout, Int32(buffers.toint()))
+
+    def address(self, stage: Int32) -> Int32:
+        return self.base + stage * self.layout.stage_bytes
+
+    def descriptor(self, stage: Int32, mode_bits: int, offset: Int32 | int = 0) -> "Descriptor":
+        """Hopper and Blackwell differ only in `mode_bits`, the descriptor's upper 18."""
+        leading, stride = self.layout.descriptor_strides()
+        # Fields count 16 bytes. The address field leaves out the CTA's rank, in the top byte.
+        first = (((self.base + offset) & 0x3FFFF) >> 4) + (leading >> 4 << 16)
+        low = first + stage * (self.layout.stage_bytes >> 4)
+        high = (mode_bits >> 32) | (stride >> 4)
+        (start,) = ptx(f"mov.b64 $0, {{$1, {high:#x}}};", low, returns=[Int64], pure=True)
+        return Descriptor(self.layout, start)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """Tells an MMA where and how an operand lies in shared memory."""
+
+    layout: Constexpr[TileLayout]
+    start: Int64
+
+    def at(self, row: int, k: int) -> Int64:
+        return self.start + (self.layout.offset(row, k) >> 4)

@@ -1,0 +1,123 @@
+"""What the host hands a kernel, and what the kernel's warps share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_stream
+from cutlass.memory import SmemAllocator
+
+from bwkernels import sync
+from bwkernels.dsl import jit
+from bwkernels.gemm.arguments import Sizes
+from bwkernels.gemm.layout import SWIZZLE_PERIOD
+from bwkernels.gemm.parts.fusion import Addends
+from bwkernels.gemm.parts.operand import Operand, Stages
+from bwkernels.gemm.parts.split_k import Inbox
+from bwkernels.gemm.parts.store import Result
+from bwkernels.gemm.parts.work import Grid
+from bwkernels.gemm.spec import KernelSpec
+from bwkernels.schedulers import Scheduler
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Constexpr[Any]
+    a: Operand
+    b: Operand
+    result: Result
+    addends: Addends | None
+    grid: Grid
+    prefetch: Int32
+    counters: Int64  # Scratch memory: int32s that are zero between launches,
+    partials: Int64  # and room for stream-K's partial sums.
+
+    def __str__(self) -> str:
+        return str(self.spec)  # The DSL names a kernel after its arguments.
+
+
+@dataclass(frozen=True)
+class Shared:
+    a: Stages
+    b: Stages
+    staging: Int32
+    inbox: Inbox | None
+    operands: sync.Ring
+    scheduler: Scheduler
+
+    @classmethod
+    def allocate(
+        cls, smem: SmemAllocator, spec: KernelSpec, scheduler: Callable[[], Scheduler]
+    ) -> "Shared":
+        # In order of alignment, so that no byte is lost between them.
+        a, b = (
+            Stages.allocate(smem, spec.a, spec.stages),
+            Stages.allocate(smem, spec.b, spec.stages),
+        )
+        staging_bytes = spec.epilogue_warps * spec.staging_buffers * spec.staging_buffer_bytes
+        staging = Int32(smem.allocate(staging_bytes, SWIZZLE_PERIOD).toint())
+        inbox = Inbox.allocate(smem, spec) if spec.split_k > 1 else None
+        return cls(a, b, staging, inbox, sync.Ring.allocate(smem, spec.stages), scheduler())
+
+    def init(self, slot_releases: int, tile_readers: int) -> None:
+        """One thread sets up the barriers. A slot is filled by one arrival and its bytes."""
+        self.operands.init(producers=1, consumers=slot_releases)
+        self.scheduler.init(tile_readers)
+        if self.inbox is not None:
+            self.inbox.init()
+
+
+@jit
+def launch(
+    kernel: Constexpr[Any],
+    spec: Constexpr[Any],
+    ctas_per_sm: Constexpr[int],
+    stream: CUstream,
+    sizes_address: Int64,
+    a: Int64,
+    b: Int64,
+    out: Int64,
+    c: Int64,
+    bias: Int64,
+    alpha: Float32,
+    beta: Float32,
+    counters: Int64,
+    partials: Int64,
+) -> None:
+    """The host side of either kernel. It takes bare addresses, which cost a call the least."""
+    sizes, types = _read_sizes(sizes_address), spec.signature
+    a_strides = sizes.a_line_stride, sizes.a_inner_stride, sizes.a_outer_stride
+    b_strides = sizes.b_line_stride, sizes.b_inner_stride, sizes.b_outer_stride
+    plan = Plan(
+        spec,
+        Operand.build(spec.a, types.a_dtype, a, sizes.m, a_strides, sizes),
+        Operand.build(spec.b, types.b_dtype, b, sizes.n, b_strides, sizes),
+        Result.build(spec, out, sizes),
+        Addends.build(spec, alpha, beta, c, bias, sizes),
+        Grid.build(spec, sizes),
+        Int32(sizes.prefetch),
+        counters,
+        partials,
+    )
+    # One linear index in x: the grid's other dimensions end at 65,535.
+    kernel(plan).launch(
+        grid=(Int32(sizes.clusters) * spec.cluster_size, 1, 1),
+        block=(32 * spec.warps, 1, 1),
+        cluster=(spec.cluster_size, 1, 1),
+        min_blocks_per_mp=ctas_per_sm,
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+def launch_arguments() -> tuple[Any, ...]:
+    """Stand-ins for the run-time arguments of `launch`, to compile it with."""
+    addresses = [Int64(0)] * 6
+    return make_fake_stream(), *addresses, Float32(0), Float32(0), Int64(0), Int64(0)
+
+
+def _read_sizes(address: Int64) -> Any:
+    array = cute.make_tensor(cute.make_ptr(Int64, address), len(Sizes._fields))
+    return Sizes._make(array[i] for i in range(len(Sizes._fields)))

@@ -1,0 +1,118 @@
+"""Split-K: the CTAs of a cluster sum their parts of a tile through distributed shared memory.
+
+Pieces are dealt in turn to the CTAs. A warp sends each piece that is not its own CTA's to the
+owner's inbox, and adds up its own in the order of the splits, so the bits never vary.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
+from cutlass.memory import SmemAllocator
+
+from bwkernels import sync
+from bwkernels.dsl import divide, jit, ptx, select
+from bwkernels.gemm.layout import Piece
+from bwkernels.gemm.parts.work import Place
+from bwkernels.gemm.spec import KernelSpec
+
+_SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+
+
+class Accumulator(Protocol):
+    def read(self, piece: Piece) -> list[Float32]: ...
+
+
+@dataclass(frozen=True)
+class Inbox:
+    spec: Constexpr[KernelSpec]
+    base: Int32
+    ring: sync.Ring
+
+    @classmethod
+    def allocate(cls, smem: SmemAllocator, spec: KernelSpec) -> "Inbox":
+        base = Int32(smem.allocate(spec.inbox_bytes, 16).toint())
+        return cls(spec, base, sync.Ring.allocate(smem, 1))
+
+    def init(self) -> None:
+        # Full: each warp here has announced its bytes, and they have come. Empty: each warp of
+        # each split has read its own inbox, so this CTA may send again.
+        warps = self.spec.epilogue_warps
+        self.ring.init(producers=warps, consumers=warps * self.spec.split_k)
+
+    def exchange(self, warp: Int32) -> "Exchange":
+        return Exchange(
+            self, Place.here(self.spec), warp, self.ring.producer(), self.ring.consumer()
+        )
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One warp's part in the reduction."""
+
+    inbox: Inbox
+    place: Place
+    warp: Int32
+    sending: sync.Cursor
+    receiving: sync.Cursor
+
+    def owns(self, number: int) -> Boolean:
+        return self._deal(number)[1] == self.place.split
+
+    @jit
+    def send(self, accumulator: Accumulator) -> None:
+        """Send the others their pieces, and wait for this CTA's."""
+        spec = self.inbox.spec
+        with self.sending.next() as slot:
+            sync.fence_acquire_shared()  # The owners' reads of the last tile come first.
+            expected = self._incoming_bytes()
+            sync.mbarrier_arrive(
+                slot.full, order="relaxed", expect_tx=expected, when=sync.elect_one()
+            )
+            for number in cutlass.range_constexpr(len(spec.pieces)):
+                if not self.owns(number):
+                    self._send_piece(number, accumulator.read(spec.pieces[number]), slot.full)
+        with self.receiving.next():
+            sync.fence_acquire_shared()
+
+    def total(self, number: int, own: list[Float32]) -> list[Float32]:
+        total: list[Float32] = []
+        for split in range(self.inbox.spec.split_k):
+            address, part = self._address(number, split), []
+            for i in range(0, len(own), 4):
+                load = f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4+{128 * i}];"
+                part += ptx(load, address, updates=own[i : i + 4], when=split != self.place.split)
+            total = [x + y for x, y in zip(total, part, strict=True)] if total else part
+        return total
+
+    def release(self) -> None:
+        sync.sync_warp()
+        sync.fence_release_shared()  # Every lane's reads come before the next tile's sums.
+        sync.mbarrier_arrive_mask(self.inbox.ring.empty, self.place.splits())
+
+    def finish(self) -> None:
+        self.sending.drain()
+
+    def _send_piece(self, number: int, values: list[Float32], full: cute.Pointer) -> None:
+        owner = self.place.rank(split=self._deal(number)[1])
+        address = sync.map_to_rank(self._address(number, self.place.split), owner)
+        barrier = sync.map_to_rank(full, owner)
+        for i in range(0, len(values), 4):
+            text = f"{_SEND} [$0+{128 * i}], {{$2, $3, $4, $5}}, [$1];"
+            ptx(text, address, barrier, *values[i : i + 4])
+
+    def _incoming_bytes(self) -> Int32:
+        spec = self.inbox.spec
+        owned = [select(self.owns(i), piece.registers, 0) for i, piece in enumerate(spec.pieces)]
+        return sum(owned) * (32 * 4 * (spec.split_k - 1))
+
+    def _deal(self, number: int) -> tuple[Int32, Int32]:
+        """A piece's position among its owner's, and that owner."""
+        spec = self.inbox.spec
+        return divide(self.warp * len(spec.pieces) + number, spec.split_k)
+
+    def _address(self, number: int, sender: Any) -> Int32:
+        spec, (position, owner) = self.inbox.spec, self._deal(number)
+        slot = position * (spec.split_k - 1) + sender - Int32(owner < sender)
+        return self.inbox.base + slot * spec.inbox_slot_bytes + cute.arch.lane_idx() * 16

@@ -1,0 +1,110 @@
+"""From a scheduler's index to the rows, columns and K blocks that one CTA works on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Int32
+
+from bwkernels import sync
+from bwkernels.dsl import divide, select
+from bwkernels.gemm.parts.stream_k import StreamK
+from bwkernels.gemm.spec import KernelSpec
+from bwkernels.schedulers import Swizzle
+from bwkernels.schedulers.divisor import Divisor
+
+
+@dataclass(frozen=True)
+class Place:
+    """A CTA's place in its cluster. Ranks run along m first, so a pair is two neighbours in m."""
+
+    spec: Constexpr[KernelSpec]
+    m: Int32
+    n: Int32
+    split: Int32
+
+    @classmethod
+    def here(cls, spec: KernelSpec) -> "Place":
+        rank = sync.block_rank_in_cluster() if spec.cluster_size > 1 else Int32(0)
+        rest, m = divide(rank, spec.cluster[0])
+        rest, n = divide(rest, spec.cluster[1])
+        return cls(spec, m, n, rest if spec.split_k > 1 else Int32(0))
+
+    def rank(self, m: Any = None, n: Any = None, split: Any = None) -> Int32:
+        """The rank of the CTA that differs from this one in the coordinates given."""
+        along_m, along_n = self.spec.cluster
+        m, n = self.m if m is None else m, self.n if n is None else n
+        return m + along_m * (n + along_n * (self.split if split is None else split))
+
+    def half(self) -> Int32:
+        """0 in a pair's leader, which issues the MMAs, and in a CTA that works alone."""
+        return self.m & (self.spec.group - 1)
+
+    def a_sharers(self) -> Int32:
+        return self._mask(self.rank(n=0), self.spec.cluster[0], self.spec.a.sharers)
+
+    def b_sharers(self) -> Int32:
+        return self._mask(self.rank(m=self.half()), self.spec.group, self.spec.b.sharers)
+
+    def suppliers(self) -> Int32:
+        """The CTAs whose loads land in this one or, asked in a leader, in its pair."""
+        own = self.a_sharers() | self.b_sharers()
+        return own | (own << 1) if self.spec.pair else own
+
+    def splits(self) -> Int32:
+        """The CTAs that hold partial sums of the same tile, this one among them."""
+        step = self.spec.cluster[0] * self.spec.cluster[1]
+        return self._mask(self.rank(split=0), step, self.spec.split_k)
+
+    @staticmethod
+    def _mask(first: Int32, step: int, count: int) -> Int32:
+        return Int32(sum(1 << (step * i) for i in range(count))) << first
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one CTA does for one index. At a ragged edge it may lie wholly outside the result.
+
+    Such a CTA still takes part in every barrier; TMA feeds it zeros and drops its stores.
+    """
+
+    row: Int32
+    column: Int32
+    inner_batch: Int32
+    outer_batch: Int32
+    k_begin: Int32
+    k_end: Int32
+
+
+@dataclass(frozen=True)
+class Grid:
+    swizzle: Swizzle
+    inner_batches: Divisor
+    k_blocks: Int32
+    units: Int32
+    stream_k: StreamK | None
+
+    @classmethod
+    def build(cls, spec: KernelSpec, sizes: Any) -> "Grid":
+        height, width = spec.cluster_tile
+        counts = divide(sizes.m + height - 1, height)[0], divide(sizes.n + width - 1, width)[0]
+        return cls(
+            Swizzle.build(*counts, Int32(sizes.swizzle), sizes.along_m != 0),
+            Divisor.of(Int32(sizes.inner_batches)),
+            Int32(sizes.k_blocks),
+            Int32(sizes.units),
+            StreamK.build(sizes) if spec.stream_k else None,
+        )
+
+    def work(self, index: Int32, place: Place) -> Work:
+        spec = place.spec
+        k_begin = place.split * self.k_blocks
+        k_end = k_begin + self.k_blocks
+        if self.stream_k is not None:
+            index, k_begin, k_end = self.stream_k.segment(index)
+            index = select(k_begin < k_end, index, 0)
+        # The swizzle moves whole clusters, so it never parts a pair or the CTAs of a multicast.
+        m, n, batch = self.swizzle.place(index)
+        outer, inner = self.inner_batches.divmod(batch)
+        row = (m * spec.cluster[0] + place.m) * spec.cta_rows
+        column = (n * spec.cluster[1] + place.n) * spec.tile[1]
+        return Work(row, column, inner, outer, k_begin, k_end)

@@ -1,0 +1,88 @@
+"""The Blackwell GEMM: load -> [operands] -> MMA -> [accumulators] -> epilogue.
+
+docs/kernel.md explains it.
+"""
+
+from typing import Any
+
+from cutlass import Int32, cute
+from cutlass.memory import SmemAllocator
+
+from bwkernels import sync
+from bwkernels.dsl import kernel, ptx
+from bwkernels.gemm.parts.load import load_warp, warm_up
+from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments
+from bwkernels.gemm.parts.work import Place
+from bwkernels.gemm.sm100.epilogue import epilogue_warps
+from bwkernels.gemm.sm100.mma import mma_warp
+from bwkernels.gemm.sm100.spec import Sm100Spec
+from bwkernels.schedulers import ClcScheduler, Scheduler, StaticScheduler
+
+
+@kernel
+def bwkernels_sm100(plan: Plan) -> None:
+    spec = plan.spec
+    warp = Int32(cute.arch.warp_idx())
+    mma, load, scheduler = range(spec.epilogue_warps, spec.warps)
+    shared, accumulators, tmem_slot = _allocate(plan)
+    if warp == load:
+        warm_up(plan)
+    elif warp == scheduler and sync.elect_one():
+        _init_barriers(spec, shared, accumulators)
+    _sync_cluster(spec)  # The barriers are ready, and the peer is there to allocate with.
+    if warp == mma:
+        sync.tmem_alloc(tmem_slot, spec.tmem_columns, pair=spec.pair)
+        sync.tmem_relinquish(pair=spec.pair)
+    sync.sync_threads()
+    (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
+    # Only now: the next kernel must not take the tensor memory and then wait for this one.
+    sync.launch_dependents()
+    sync.wait_for_previous_kernel()
+
+    if warp < mma:
+        epilogue_warps(plan, shared, accumulators, tmem, warp)
+    elif warp == load:
+        load_warp(plan, shared)
+    elif warp == mma and Place.here(spec).half() == 0:
+        mma_warp(plan, shared, accumulators, tmem)
+    elif warp == scheduler and sync.block_rank_in_cluster() == 0:
+        shared.scheduler.serve()
+
+    _sync_cluster(spec)  # Both CTAs are done with the tensor memory and each other's barriers.
+    if warp == mma:
+        sync.tcgen05_fence_after_thread_sync()
+        sync.tmem_dealloc(tmem, spec.tmem_columns, pair=spec.pair)
+
+
+def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, cute.Pointer]:
+    spec, smem = plan.spec, SmemAllocator()
+
+    def scheduler() -> Scheduler:
+        if spec.dynamic:
+            return ClcScheduler.allocate(smem, spec.cluster_size, on_demand=True)
+        return StaticScheduler(plan.grid.units, spec.cluster_size)
+
+    shared = Shared.allocate(smem, spec, scheduler)
+    accumulators = sync.Ring.allocate(smem, spec.accumulators)
+    return shared, accumulators, smem.allocate_array(Int32, 1, byte_alignment=4)
+
+
+def _init_barriers(spec: Sm100Spec, shared: Shared, accumulators: sync.Ring) -> None:
+    # Tiles are read by each CTA's load and epilogue warps, and by each leader's MMA warp.
+    readers = spec.cluster_size * (1 + spec.epilogue_warps) + spec.cluster_size // spec.group
+    shared.init(slot_releases=spec.readers_per_slot, tile_readers=readers)
+    accumulators.init(producers=1, consumers=spec.group * spec.epilogue_warps)
+    if spec.cluster_size > 1:
+        sync.fence_mbarrier_init()
+
+
+def _sync_cluster(spec: Sm100Spec) -> None:
+    if spec.cluster_size == 1:
+        sync.sync_threads()
+    else:
+        sync.cluster_arrive_relaxed()
+        sync.cluster_wait()
+
+
+def compile_arguments(spec: Sm100Spec) -> tuple[Any, ...]:
+    return launch, bwkernels_sm100, spec, 1, *launch_arguments()

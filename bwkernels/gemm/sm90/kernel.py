@@ -1,0 +1,88 @@
+"""The Hopper GEMM: load warp -> [operands] -> consumer warpgroups, which also store."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from bwkernels import sync
+from bwkernels.dsl import kernel, ptx
+from bwkernels.gemm.parts.load import load_warp, warm_up
+from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments
+from bwkernels.gemm.sm90.mma import consumer_warps
+from bwkernels.gemm.sm90.spec import Sm90Spec
+from bwkernels.gemm.spec import SHARED_CAPACITY
+from bwkernels.schedulers import AtomicScheduler, Scheduler, StaticScheduler
+
+
+@kernel
+def bwkernels_sm90(plan: Plan) -> None:
+    spec = plan.spec
+    warp = Int32(cute.arch.warp_idx())
+    load, scheduler = spec.epilogue_warps, spec.epilogue_warps + 1
+    shared, turns = _allocate(plan)
+    if warp == load:
+        warm_up(plan)
+    elif warp == scheduler and sync.elect_one():
+        _init_barriers(spec, shared, turns)
+    _publish_barriers(spec)
+    sync.launch_dependents()
+    sync.wait_for_previous_kernel()
+
+    # No sync ends the kernel: each ring's producer drains it, so no signal finds its CTA gone.
+    if warp < load:
+        _set_registers(spec, consumer=True)
+        consumer_warps(plan, shared, turns, warp)
+    else:
+        _set_registers(spec, consumer=False)
+        if warp == load:
+            load_warp(plan, shared)
+        elif warp == scheduler and sync.block_rank_in_cluster() == 0:
+            shared.scheduler.serve()
+
+
+def _allocate(plan: Plan) -> tuple[Shared, cute.Pointer | None]:
+    spec, smem = plan.spec, SmemAllocator()
+
+    def scheduler() -> Scheduler:
+        if not spec.dynamic:
+            return StaticScheduler(plan.grid.units, spec.cluster_size)
+        return AtomicScheduler.allocate(
+            smem, plan.counters, plan.grid.units, spec.cluster_size, on_demand=True
+        )
+
+    shared = Shared.allocate(smem, spec, scheduler)
+    return shared, smem.allocate_array(Int64, 2, byte_alignment=8) if spec.pingpong else None
+
+
+def _init_barriers(spec: Sm90Spec, shared: Shared, turns: cute.Pointer | None) -> None:
+    # A slot is released by each warp that multiplied from it, in each CTA that its loads reach.
+    releases = 4 * spec.groups_per_tile * spec.readers_per_slot
+    shared.init(releases, tile_readers=spec.cluster_size * (spec.epilogue_warps + 1))
+    if turns is not None:
+        sync.mbarrier_init(turns, 4)
+        sync.mbarrier_init(turns + 1, 4)
+    if spec.cluster_size > 1:
+        sync.fence_mbarrier_init()
+
+
+def _publish_barriers(spec: Sm90Spec) -> None:
+    if spec.cluster_size == 1:
+        sync.sync_threads()
+    else:
+        sync.cluster_arrive_relaxed()
+        sync.cluster_wait()
+
+
+def _set_registers(spec: Sm90Spec, *, consumer: bool) -> None:
+    if spec.register_split is not None:
+        change, count = (
+            ("inc", spec.register_split[0]) if consumer else ("dec", spec.register_split[1])
+        )
+        ptx(f"setmaxnreg.{change}.sync.aligned.u32 {count};")
+
+
+def compile_arguments(spec: Sm90Spec) -> tuple[Any, ...]:
+    # A small kernel keeps to half the registers, so that the next one can start beside it.
+    small = spec.accumulators <= 32 and 2 * (spec.shared_bytes + 1024) <= SHARED_CAPACITY + 1024
+    return launch, bwkernels_sm90, spec, 2 if small else 1, *launch_arguments()

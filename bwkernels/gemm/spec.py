@@ -1,0 +1,209 @@
+"""Everything that is fixed when a kernel is compiled, and each count that follows. Plain Python."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+
+from bwkernels.gemm.layout import (
+    PIECE_ROWS,
+    Piece,
+    TileLayout,
+    ceil_div,
+    cut_into_pieces,
+    round_up,
+)
+
+SHARED_CAPACITY = 227 * 1024
+MAX_CLUSTER_SIZE = 8
+MMA_K_BYTES = 32  # One MMA instruction reads this much of each row, whatever the type.
+_MAX_STAGING_BUFFERS = 4
+_BOOKKEEPING_BYTES = 192  # Every barrier and message but the operand ring's.
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What the epilogue does beyond rounding. Every fusion includes `alpha`, which is free."""
+
+    c_dtype: torch.dtype | None = None
+    bias_dtype: torch.dtype | None = None
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a call's tensors fix: types and layouts, never sizes."""
+
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    a_k_major: bool = True
+    b_k_major: bool = True
+    out_n_major: bool = True
+    fusion: Fusion | None = None
+
+    def swapped(self) -> "Signature":
+        """That of the transposed product, Bᵀ Aᵀ."""
+        return dataclasses.replace(
+            self,
+            a_dtype=self.b_dtype,
+            b_dtype=self.a_dtype,
+            a_k_major=self.b_k_major,
+            b_k_major=self.a_k_major,
+            out_n_major=not self.out_n_major,
+        )
+
+
+@dataclass(frozen=True)
+class KernelSpec(ABC):
+    """One kernel. A, B, M and N are the MMA's, so they are exchanged already if `swap_ab`."""
+
+    entry: ClassVar[str]  # The module whose `launch` builds this kernel.
+
+    arch: str
+    signature: Signature
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int]
+    stages: int
+    split_k: int = 1
+    pair: bool = False
+    dynamic: bool = False
+    swap_ab: bool = False
+    pingpong: bool = False
+    stream_k: bool = False
+
+    def __str__(self) -> str:
+        """A name for logs, files and profilers. It does not tell every two kernels apart."""
+        types = self.signature
+        layout = "tn"[types.a_k_major] + "nt"[types.b_k_major]
+        flags = ("pair", "dynamic", "swap_ab", "pingpong", "stream_k")
+        words = [str(types.a_dtype).removeprefix("torch."), layout, "x".join(map(str, self.tile))]
+        words.append("x".join(map(str, (*self.cluster, self.split_k))))
+        return "_".join(words + [flag for flag in flags if getattr(self, flag)])
+
+    @property
+    @abstractmethod
+    def epilogue_warps(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def slab_rows(self) -> tuple[int, ...]:
+        """Where each 16-row slab of a warp's accumulator starts, relative to its first."""
+
+    @property
+    def warp_columns(self) -> int:
+        return self.tile[1]
+
+    @property
+    def group(self) -> int:
+        """The CTAs that one MMA spans. Each holds its share of A's rows and of B's."""
+        return 2 if self.pair else 1
+
+    @property
+    def cta_rows(self) -> int:
+        return self.tile[0] // self.group
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * self.split_k
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        return self.cta_rows * self.cluster[0], self.tile[1] * self.cluster[1]
+
+    @cached_property
+    def a(self) -> TileLayout:
+        size, k_major = self.signature.a_dtype.itemsize, self.signature.a_k_major
+        return TileLayout(self.cta_rows, self.tile[2], size, k_major, self.cluster[1])
+
+    @cached_property
+    def b(self) -> TileLayout:
+        size, k_major = self.signature.b_dtype.itemsize, self.signature.b_k_major
+        rows, sharers = self.tile[1] // self.group, self.cluster[0] // self.group
+        return TileLayout(rows, self.tile[2], size, k_major, sharers)
+
+    @property
+    def mma_k(self) -> int:
+        return MMA_K_BYTES // self.b.itemsize
+
+    @property
+    def bytes_per_slot(self) -> int:
+        """What a full barrier expects. A pair's loads all signal its leader."""
+        return (self.a.bytes + self.b.bytes) * self.group
+
+    @property
+    def readers_per_slot(self) -> int:
+        """The CTAs (or pairs) that one CTA's loads reach: its row and column of the cluster."""
+        return self.a.sharers + self.b.sharers - 1
+
+    @cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        # Under split-K, smaller pieces spread the reduction more evenly over the CTAs.
+        widest = 32 if self.split_k > 1 else 128 // self.signature.out_dtype.itemsize
+        return cut_into_pieces(self.slab_rows, self.warp_columns, widest)
+
+    @property
+    def piece_widths(self) -> tuple[int, ...]:
+        return tuple(sorted({piece.width for piece in self.pieces}))
+
+    @property
+    def staging_buffer_bytes(self) -> int:
+        return PIECE_ROWS * self.pieces[0].width * self.signature.out_dtype.itemsize
+
+    @cached_property
+    def staging_buffers(self) -> int:
+        """For each epilogue warp: as many as the operand stages leave room for."""
+        spare = SHARED_CAPACITY - self._shared_bytes(self.stages, 0)
+        fitting = spare // (self.epilogue_warps * self.staging_buffer_bytes)
+        return max(1, min(fitting, len(self.pieces), _MAX_STAGING_BUFFERS))
+
+    @property
+    def inbox_slot_bytes(self) -> int:
+        return PIECE_ROWS * self.pieces[0].width * 4
+
+    @property
+    def inbox_bytes(self) -> int:
+        """Room for the other CTAs' partial sums of each piece that this one finishes."""
+        owned = ceil_div(self.epilogue_warps * len(self.pieces), self.split_k)
+        return owned * (self.split_k - 1) * self.inbox_slot_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.stages, self.staging_buffers)
+
+    def most_stages(self) -> int:
+        """The deepest pipeline that leaves each epilogue warp one staging buffer."""
+        stage = self._shared_bytes(1, 1) - self._shared_bytes(0, 1)
+        return (SHARED_CAPACITY - self._shared_bytes(0, 1)) // stage
+
+    def _shared_bytes(self, stages: int, staging_buffers: int) -> int:
+        operands = stages * (self.a.stage_bytes + self.b.stage_bytes + 16)  # and two barriers
+        staging = self.epilogue_warps * staging_buffers * self.staging_buffer_bytes
+        return operands + staging + round_up(self.inbox_bytes, 16) + _BOOKKEEPING_BYTES
+
+    def check_shape(self) -> None:
+        """Raise a ValueError unless the tile and the cluster make sense on this architecture."""
+        if self.cluster_size > MAX_CLUSTER_SIZE:
+            raise ValueError(
+                f"cluster={self.cluster} with split_k={self.split_k} makes {self.cluster_size} "
+                f"CTAs, but a cluster has at most {MAX_CLUSTER_SIZE}"
+            )
+        if self.tile[2] % self.mma_k or self.tile[2] > 256:
+            raise ValueError(
+                f"tile={self.tile}: k must be a multiple of {self.mma_k}, and at most 256"
+            )
+
+    def check_stages(self) -> None:
+        if self.stages < 2:
+            raise ValueError(f"stages must be at least 2 to overlap anything, got {self.stages}")
+        if self.shared_bytes > SHARED_CAPACITY:
+            most = self.most_stages()
+            remedy = f"at most {most} stages" if most >= 2 else "a smaller tile or split_k"
+            raise ValueError(
+                f"tile={self.tile} with stages={self.stages} and split_k={self.split_k} needs "
+                f"{self.shared_bytes} bytes of shared memory, but a CTA has {SHARED_CAPACITY}: "
+                f"use {remedy}"
+            )

@@ -1,0 +1,1 @@
+"""Compile, cache, load: one path from a kernel to something that can be called."""

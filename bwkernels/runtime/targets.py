@@ -1,0 +1,135 @@
+"""Where a launch goes: to a GPU, to the emulator, or only into the cache."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from bwkernels import emulator
+from bwkernels.runtime import cache, counters, cudart
+from bwkernels.runtime.compiler import FUNCTION_NAME, Recipe
+from bwkernels.runtime.device import Device, flagship, gpu
+
+# Takes the launcher's arguments after its stream, and the tensors that they point into.
+Launcher = Callable[[Sequence[Any], Sequence[torch.Tensor | None]], None]
+
+_precompiling: list[Device] = []
+
+
+class Target(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def launcher(self, recipe: Recipe) -> Launcher: ...
+
+    def counters(self) -> tuple[int, torch.Tensor | None]:
+        """The address of `counters.COUNT` zeros, and the tensor that holds them if one does."""
+
+
+@contextlib.contextmanager
+def precompile(arch: str, *, sm_count: int | None = None) -> Iterator[None]:
+    """Make calls on meta tensors compile their kernels into the cache. Nothing runs.
+
+    They choose as on the architecture's flagship, or on a GPU like it with `sm_count` SMs.
+    """
+    device = flagship(arch, sm_count)
+    _precompiling.append(device)
+    try:
+        yield
+    finally:
+        _precompiling.remove(device)
+
+
+def target_for(device: torch.device) -> Target | None:
+    """None for meta tensors outside `precompile`, of which only the result's shape is wanted."""
+    if device.type == "cuda":
+        return Gpu(device.index, gpu(device.index))
+    if device.type == "meta":
+        return CacheOnly(_precompiling[-1]) if _precompiling else None
+    run = emulator.active()
+    if device.type == "cpu" and run is not None:
+        return Emulated(flagship(run.arch, run.sm_count))
+    raise ValueError(
+        f"a and b are on {device}, but must be on a CUDA device; to run the kernel on CPU "
+        "tensors, call it inside `with bwkernels.emulate():`"
+    )
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    device: Device
+
+    def launcher(self, recipe: Recipe) -> Launcher:
+        function, index = _loaded(recipe), self.index
+        # The public forms of these two cost several microseconds more.
+        current_device = torch._C._cuda_getDevice
+        current_stream = torch._C._cuda_getCurrentRawStream
+
+        def launch(arguments: Sequence[Any], memory: Sequence[torch.Tensor | None]) -> None:
+            if current_device() == index:
+                function(current_stream(index), *arguments)
+            else:
+                with torch.cuda.device(index):
+                    function(current_stream(index), *arguments)
+
+        return launch
+
+    def counters(self) -> tuple[int, None]:
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        if torch._C._cuda_getDevice() == self.index:
+            return counters.for_stream(self.index, stream), None
+        with torch.cuda.device(self.index):
+            return counters.for_stream(self.index, stream), None
+
+
+@dataclass(frozen=True)
+class Emulated:
+    device: Device
+
+    def launcher(self, recipe: Recipe) -> Launcher:
+        kernel = _emulated(recipe)
+
+        def launch(arguments: Sequence[Any], memory: Sequence[torch.Tensor | None]) -> None:
+            kernel(0, *arguments, memory=[tensor for tensor in memory if tensor is not None])
+
+        return launch
+
+    def counters(self) -> tuple[int, torch.Tensor]:
+        zeros = torch.zeros(counters.COUNT, dtype=torch.int32, device="cpu")
+        return zeros.data_ptr(), zeros
+
+
+@dataclass(frozen=True)
+class CacheOnly:
+    device: Device
+
+    def launcher(self, recipe: Recipe) -> Launcher:
+        def launch(arguments: Sequence[Any], memory: Sequence[torch.Tensor | None]) -> None:
+            cache.fetch(recipe)
+
+        return launch
+
+    def counters(self) -> tuple[int, None]:
+        return 0, None
+
+
+@functools.cache
+def _loaded(recipe: Recipe) -> Callable[..., None]:
+    import tvm_ffi
+
+    cudart.library()
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(cache.fetch(recipe).library)
+        file.flush()
+        return tvm_ffi.load_module(file.name)[FUNCTION_NAME]
+
+
+@functools.cache
+def _emulated(recipe: Recipe) -> Any:
+    artifacts = cache.fetch(recipe)
+    return emulator.load(artifacts.host_object, FUNCTION_NAME, artifacts.ptx.decode())

@@ -1,0 +1,43 @@
+"""Tiles dealt in turn: cluster i takes tiles i, i + clusters, and so on."""
+
+from dataclasses import dataclass
+
+from cutlass import Boolean, Constexpr, Int32
+
+from bwkernels.dsl import Registers
+from bwkernels.schedulers.protocol import cluster_count, cluster_index
+
+
+@dataclass(frozen=True)
+class StaticScheduler:
+    """Launch as many clusters as fit on the GPU at once. Each warp works out its own tiles."""
+
+    tile_count: Int32
+    cluster_size: Constexpr[int] = 1
+
+    def init(self, reader_warps: int) -> None:
+        """There is no shared state to set up."""
+
+    def serve(self) -> None:
+        """There is nothing to hand over."""
+
+    def tiles(self) -> "StaticTiles":
+        return StaticTiles(self, Registers.holding(cluster_index(self.cluster_size)))
+
+
+@dataclass(frozen=True)
+class StaticTiles:
+    scheduler: StaticScheduler
+    index: Registers
+
+    def valid(self) -> Boolean:
+        return self.current() < self.scheduler.tile_count
+
+    def current(self) -> Int32:
+        return self.index.get()[0]
+
+    def advance(self) -> None:
+        self.index.set(self.current() + cluster_count(self.scheduler.cluster_size))
+
+    def ask_for_next(self) -> None:
+        """The next tile is known already."""

@@ -1,0 +1,117 @@
+"""mbarriers, with the memory order and the scope of every operation spelled out.
+
+A barrier is a pointer to 8 bytes of this CTA's shared memory. With `rank`, an operation goes to
+the barrier at the same place in that CTA of the cluster. With `when`, only the threads in which it
+holds take part.
+"""
+
+from typing import Literal
+
+from cutlass import Boolean, Int32, cute
+
+from bwkernels.dsl import ptx
+
+Scope = Literal["cta", "cluster"]
+ArriveOrder = Literal["release", "relaxed"]
+WaitOrder = Literal["acquire", "relaxed"]
+
+
+def map_to_rank(pointer: cute.Pointer | Int32, rank: Int32 | int) -> Int32:
+    """The cluster-wide address of the same place in the shared memory of CTA `rank`."""
+    return ptx("mapa.shared::cluster.u32 $0, $1, $2;", pointer, rank, returns=[Int32], pure=True)[0]
+
+
+def mbarrier_init(barrier: cute.Pointer, arrivals: Int32 | int) -> None:
+    """One thread sets how many arrivals end a phase. Follow with `fence_mbarrier_init`."""
+    ptx("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals)
+
+
+def mbarrier_expect_tx(
+    barrier: cute.Pointer,
+    size: Int32 | int,
+    *,
+    scope: Scope | None = None,
+    rank: Int32 | int | None = None,
+    when: Boolean | None = None,
+) -> None:
+    """Make the phase also wait for `size` bytes, without arriving. This is always relaxed."""
+    qualifiers, address = _target(barrier, "relaxed", scope, rank)
+    ptx(f"mbarrier.expect_tx.{qualifiers}.b64 [$0], $1;", address, size, when=when)
+
+
+def mbarrier_arrive(
+    barrier: cute.Pointer,
+    *,
+    order: ArriveOrder = "release",
+    scope: Scope | None = None,
+    rank: Int32 | int | None = None,
+    expect_tx: Int32 | int | None = None,
+    when: Boolean | None = None,
+) -> None:
+    """Arrive once for each thread, after expecting `expect_tx` bytes if given.
+
+    The scope is by default the smallest that reaches the barrier. A releasing arrive at cluster
+    scope costs a GPU-wide `MEMBAR`: in a loop, use a restricted fence and a relaxed arrive.
+    """
+    _require("order", order, ("release", "relaxed"))
+    qualifiers, address = _target(barrier, order, scope, rank)
+    if expect_tx is None:
+        ptx(f"mbarrier.arrive.{qualifiers}.b64 _, [$0];", address, when=when)
+    else:
+        text = f"mbarrier.arrive.expect_tx.{qualifiers}.b64 _, [$0], $1;"
+        ptx(text, address, expect_tx, when=when)
+
+
+def mbarrier_arrive_mask(
+    barrier: cute.Pointer,
+    mask: Int32 | int,
+    *,
+    order: ArriveOrder = "relaxed",
+    expect_tx: Int32 | int | None = None,
+) -> None:
+    """Arrive once in each CTA whose rank's bit is set in `mask`. A whole warp calls this.
+
+    Lane i signals CTA i, so the mask costs one instruction however many bits it has.
+    """
+    lane = Int32(cute.arch.lane_idx())
+    chosen = (Int32(mask) >> lane) & 1
+    # A lane with nobody to signal maps rank 0, since its own number may lie outside the cluster.
+    mbarrier_arrive(barrier, order=order, rank=lane * chosen, expect_tx=expect_tx, when=chosen != 0)
+
+
+def mbarrier_wait(
+    barrier: cute.Pointer,
+    parity: Int32 | int,
+    *,
+    order: WaitOrder = "acquire",
+    scope: Scope = "cta",
+) -> None:
+    """Wait until the phase of this parity is over. On a new barrier, parity 1 passes at once.
+
+    Acquiring at cluster scope invalidates L1 (`CCTL.IVALL`). Where only shared memory is handed
+    over, wait relaxed and follow with `fence_acquire_shared`.
+    """
+    _require("order", order, ("acquire", "relaxed"))
+    _require("scope", scope, ("cta", "cluster"))
+    ptx(
+        "{\n\t.reg .pred done;\n\tRETRY:\n"
+        f"\tmbarrier.try_wait.parity.{order}.{scope}.shared::cta.b64 done, [$0], $1;\n"
+        "\t@!done bra RETRY;\n\t}",
+        barrier,
+        parity,
+    )
+
+
+def _target(
+    barrier: cute.Pointer, order: str, scope: Scope | None, rank: Int32 | int | None
+) -> tuple[str, cute.Pointer | Int32]:
+    if rank is None:
+        _require("scope", scope or "cta", ("cta", "cluster"))
+        return f"{order}.{scope or 'cta'}.shared::cta", barrier
+    _require("the scope of a signal to another CTA", scope or "cluster", ("cluster",))
+    return f"{order}.cluster.shared::cluster", map_to_rank(barrier, rank)
+
+
+def _require(name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")

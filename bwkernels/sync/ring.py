@@ -1,0 +1,96 @@
+"""The ring of full and empty barriers that every pipeline is built from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Constexpr, Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from bwkernels.dsl import Registers, divide, select
+from bwkernels.sync.mbarrier import mbarrier_init, mbarrier_wait
+
+
+class Slot(NamedTuple):
+    stage: Int32
+    full: cute.Pointer
+    empty: cute.Pointer
+
+
+@dataclass(frozen=True)
+class Ring:
+    """`stages` buffers, each with two barriers.
+
+    A producer waits for `empty`, fills the buffer and signals `full`. A consumer waits for `full`,
+    reads the buffer and signals `empty`. The ring does the waiting and keeps the phases. Signals
+    and fences are the caller's, because they depend on what wrote or read the buffer.
+
+    Waits are relaxed and have cluster scope, so they order nothing by themselves: follow one with
+    `fence_acquire_shared` or `tcgen05_fence_after_thread_sync` as the buffer needs.
+    """
+
+    full: cute.Pointer
+    empty: cute.Pointer
+    stages: Constexpr[int]
+
+    @classmethod
+    def allocate(cls, smem: SmemAllocator, stages: int) -> "Ring":
+        if stages < 1:
+            raise ValueError(f"stages must be at least 1, got {stages}")
+        barriers = smem.allocate_array(Int64, 2 * stages, byte_alignment=8)
+        return cls(barriers, barriers + stages, stages)
+
+    def init(self, producers: int, consumers: int) -> None:
+        """One thread sets how many arrivals fill a slot and how many empty it."""
+        for stage in range(self.stages):
+            mbarrier_init(self.full + stage, producers)
+            mbarrier_init(self.empty + stage, consumers)
+
+    def slot(self, stage: Int32) -> Slot:
+        return Slot(stage, self.full + stage, self.empty + stage)
+
+    def producer(self) -> "Cursor":
+        # Parity 1 passes on a new barrier: every slot starts out empty.
+        return Cursor(self, self.empty, Registers.holding(0, 1))
+
+    def consumer(self) -> "Cursor":
+        return Cursor(self, self.full, Registers.holding(0, 0))
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One role's position in a ring."""
+
+    ring: Ring
+    awaited: cute.Pointer
+    position: Registers  # (stage, parity)
+
+    @contextmanager
+    def next(self) -> Iterator[Slot]:
+        """Wait for the next slot, and move past it when the block ends."""
+        stage, parity = self.position.get()
+        mbarrier_wait(self.awaited + stage, parity, order="relaxed", scope="cluster")
+        yield self.ring.slot(stage)
+        wraps = stage == self.ring.stages - 1
+        self.position.set(select(wraps, 0, stage + 1), select(wraps, parity ^ 1, parity))
+
+    def previous(self) -> Slot:
+        """The slot that was last moved past, for a consumer that releases one step late."""
+        stage, _ = self.position.get()
+        return self.ring.slot(select(stage == 0, self.ring.stages, stage) - 1)
+
+    def skip(self, count: Int32 | int) -> None:
+        """Move past slots that another consumer takes.
+
+        A parity cannot tell laps apart, so wait again only once those slots have been filled.
+        """
+        stage, parity = self.position.get()
+        laps, stage = divide(stage + count, self.ring.stages)
+        self.position.set(stage, parity ^ (laps & 1))
+
+    def drain(self) -> None:
+        """A producer waits for every slot to come back: no signal may find its CTA gone."""
+        for _ in range(self.ring.stages):
+            with self.next():
+                pass
