@@ -1,0 +1,63 @@
+import importlib.util
+
+import pytest
+import torch
+
+import bwkernels
+from bwkernels.runtime.device import flagship, gpu
+from tests.support import ARCHS, Target
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--precompile",
+        metavar="ARCH",
+        help="only compile the kernels that the suite needs on a GPU of this architecture",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_dsl: skipped where the CuTe DSL is not installed")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--precompile"):
+        items[:] = [item for item in items if "target" in item.fixturenames]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_dsl") and not importlib.util.find_spec("cutlass"):
+        pytest.skip("needs the CuTe DSL")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    """The same random inputs in every run, and no tuning file of the user's."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("BWKERNELS_TUNING_DIR", str(tmp_path_factory.getbasetemp() / "tuning"))
+
+
+@pytest.fixture(params=ARCHS)
+def target(request):
+    """The GPU if there is one, and else each architecture on the strict emulator.
+
+    `parametrize("target", [arch], indirect=True)` narrows a test to one architecture.
+    """
+    arch, compile_for = request.param, request.config.getoption("--precompile")
+    if compile_for:
+        if arch != _family(compile_for):
+            pytest.skip(f"compiling for {compile_for}")
+        with bwkernels.precompile(compile_for):
+            yield Target(compile_for, torch.device("meta"), flagship(compile_for).sm_count)
+    elif torch.cuda.is_available():
+        card = gpu(0)
+        if arch != _family(card.arch):
+            pytest.skip(f"the GPU is {card.arch}")
+        yield Target(card.arch, torch.device("cuda", 0), card.sm_count)
+    else:
+        with bwkernels.emulate(arch, strict=True) as run:
+            yield Target(arch, torch.device("cpu"), run.sm_count, run)
+
+
+def _family(arch):
+    return arch if arch == "sm_90a" else "sm_100a"
