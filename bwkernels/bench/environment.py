@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from bwkernels import __version__
 from bwkernels.bench.measure import Bench
 
-_PACKAGES = ("bwkernels", "nvidia-cutlass-dsl", "nvidia-cublas", "quack-kernels", "deep_gemm")
+_PACKAGES = ("nvidia-cutlass-dsl", "nvidia-cublas", "quack-kernels", "deep_gemm")
 _DRIVER_FACTS = {
     "driver": "driver_version",
     "sm_clock_mhz": "clocks.sm",
@@ -31,9 +32,8 @@ def environment(bench: Bench) -> dict[str, Any]:
         **(_driver_facts(bench.device) if bench.device.type == "cuda" else {}),
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "python": platform.python_version(),
-        "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        **_installed_versions(),
+        **installed_versions(),
     }
 
 
@@ -49,8 +49,8 @@ def _driver_facts(device: torch.device) -> dict[str, str]:
     return dict(zip(_DRIVER_FACTS, map(str.strip, answer.stdout.split(",")), strict=False))
 
 
-def _installed_versions() -> dict[str, str]:
-    versions = {}
+def installed_versions() -> dict[str, str]:
+    versions = {"bwkernels": __version__, "torch": str(torch.__version__)}
     for package in _PACKAGES:
         try:
             versions[package] = importlib.metadata.version(package)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,11 +26,11 @@ def read_shapes(file: Path, layout: str = "nt") -> list[Shape]:
     """The shapes in `file`; `layout` serves for the rows that give none.
 
     The header names the columns m, n and k, and optionally layout, group and source (or name).
-    Other columns, blank rows, `#` comments and whatever stands above the header are passed over.
+    Other columns, blank rows, `#` comments, totals and what stands above the header are ignored.
     A file of nothing but rows of three sizes needs no header.
     """
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFKC", file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{file} is not UTF-8 text: save it as 'CSV UTF-8'") from None
     try:
@@ -67,10 +68,15 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        # "#" alone heads a column of row numbers.
-        comment = cells and cells[0].startswith("#") and "m" not in _column_names(cells)
-        if any(cells) and not comment:
+        if any(cells) and (set(_SIZES) <= set(_column_names(cells)) or not _is_remark(cells)):
             yield reader.line_num, cells
+
+
+def _is_remark(cells: list[str]) -> bool:
+    total = r"(grand |sub)?totals?:?|sum:?"
+    # A spreadsheet's #REF! or #N/A is a missing size, not a comment.
+    comment = cells[0].startswith("#") and not re.fullmatch(r"#[A-Z/0]+[!?]?", cells[0])
+    return comment or any(re.fullmatch(total, cell.lower()) for cell in cells)
 
 
 def _column_names(cells: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,14 +48,17 @@ class Shape:
         return a_row % 8 == b_row % 8 == self.n % 8 == 0
 
     def operands(
-        self, dtype: torch.dtype, device: torch.device | str
+        self,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        fill: Callable[..., torch.Tensor] = torch.randn,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Fresh normal random operands: zeros would draw less power, and so run faster."""
+        """Fresh operands, by default random: zeros would draw less power, and so run faster."""
 
         def matrix(rows: int, columns: int, order: str) -> torch.Tensor:
             if order == "t":
-                return torch.randn(columns, rows, dtype=dtype, device=device).t()
-            return torch.randn(rows, columns, dtype=dtype, device=device)
+                return fill(columns, rows, dtype=dtype, device=device).t()
+            return fill(rows, columns, dtype=dtype, device=device)
 
         return matrix(self.m, self.k, self.layout[0]), matrix(self.k, self.n, self.layout[1])
 

@@ -1,0 +1,93 @@
+"""Fill the kernel cache ahead of time, in parallel and without a GPU."""
+
+import importlib.util
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from bwkernels import explain, precompile
+from bwkernels.bench.console import status
+from bwkernels.bench.shapes import Shape
+from bwkernels.bench.variants import Variant
+from bwkernels.gemm.api import Plan
+from bwkernels.gemm.heuristics import default_configs
+
+_Item = TypeVar("_Item")
+_Answer = TypeVar("_Answer")
+
+_MOST_WORKERS = 16  # Each holds PyTorch and the compiler: about a gigabyte.
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call, for a GPU that need not be here. Without `sm_count`, it is the flagship."""
+
+    arch: str
+    shape: Shape
+    dtype: torch.dtype
+    variant: Variant
+    sm_count: int | None = None
+
+    def plan(self, device: torch.device | str = "meta") -> Plan:
+        """What `explain` says of the call; a ValueError if it cannot be made.
+
+        On a real device, the answer follows that card's bandwidth and its tuned winners.
+        """
+        try:
+            a, b = self.shape.operands(self.dtype, device, torch.empty)
+        except torch.OutOfMemoryError:
+            a, b = self.shape.operands(self.dtype, "meta", torch.empty)
+        return explain(a, b, arch=self.arch, sm_count=self.sm_count, **self.variant.arguments)
+
+    def decided(self, device: torch.device | str) -> "Job":
+        """The job with every field fixed as on `device`, for a process that has no GPU to ask."""
+        return replace(self, variant=Variant(self.plan(device).config))
+
+    def build(self) -> None:
+        """Compile the call's kernels into the cache."""
+        with precompile(self.arch, sm_count=self.sm_count):
+            self.variant.product(*self.shape.operands(self.dtype, "meta", torch.empty))
+
+
+def default_jobs(arch: str, dtype: torch.dtype, layout: str) -> list[Job]:
+    """A job for each kernel that a plain call on aligned operands can choose."""
+    shape = Shape(4096, 4096, 4096, layout)
+    return [Job(arch, shape, dtype, Variant(config)) for config in default_configs(arch)]
+
+
+def build_all(
+    jobs: Iterable[Job], workers: int | None = None, device: torch.device | str = "meta"
+) -> dict[Job, str]:
+    """Build what each job would run on `device`. Returns those that cannot be made, and why."""
+    decided, refused = set(), {}
+    for job in jobs:
+        try:
+            decided.add(job.decided(device))
+        except ValueError as refusal:
+            refused[job] = str(refusal)
+    # A set's order parts neighbours, which tend to share a kernel and would queue for its lock.
+    for done, _ in enumerate(in_parallel(Job.build, list(decided), workers), start=1):
+        status(f"compiling: {done} of {len(decided)} calls")
+    return refused
+
+
+def can_compile() -> bool:
+    """False where only a filled cache was installed."""
+    return importlib.util.find_spec("cutlass") is not None
+
+
+def in_parallel(
+    function: Callable[[_Item], _Answer], items: Sequence[_Item], workers: int | None = None
+) -> Iterator[_Answer]:
+    """`map`, in processes: the compiler holds the GIL, and a fork would inherit CUDA's state."""
+    workers = min(workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS), len(items))
+    if workers <= 1:
+        yield from map(function, items)
+        return
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(function, items)
