@@ -55,7 +55,7 @@ def changes_table(found: list[Change], tolerance: float) -> str:
             "M x N x K": str(change.old.shape),
             "Contestant": change.old.contestant,
             "Old speed": figure(change.old.speed, ".3f"),
-            "New speed": figure(change.new and change.new.speed, ".3f"),
+            "New speed": figure(change.new.speed if change.new else None, ".3f"),
             "Change": figure(change.ratio and change.ratio - 1, "+.1%"),
             "Verdict": verdict(change),
         }

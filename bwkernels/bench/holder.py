@@ -57,11 +57,13 @@ class Holder:
 
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
-        self._shared_bytes = properties.shared_memory_per_block_optin
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._board = torch.zeros(1 + properties.multi_processor_count, dtype=torch.int32)
         self._board = self._board.pin_memory()
         torch.cuda.synchronize(device)  # Makes the device's context current for the driver.
+        (handle,) = _checked(driver.cuCtxGetDevice())
+        most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        (self._shared_bytes,) = _checked(driver.cuDeviceGetAttribute(most, handle))
         (module,) = _checked(driver.cuModuleLoadData(PTX.encode() + b"\0"))
         (self._kernel,) = _checked(driver.cuModuleGetFunction(module, b"hold"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -77,7 +77,7 @@ def _shape_lines(results: Results) -> list[dict[str, str]]:
     for row in results.rows:
         if row.contestant == BASELINE:
             continue
-        baseline = baselines.get(row.shape)
+        baseline = baselines.get(row.shape) or Row(row.shape, BASELINE, "absent")
         lines.append(
             {
                 "Group": row.shape.group,
@@ -85,11 +85,11 @@ def _shape_lines(results: Results) -> list[dict[str, str]]:
                 "M x N x K": str(row.shape),
                 "Contestant": row.contestant if several else "",
                 "µs": figure(row.microseconds, ".1f"),
-                "cuBLAS µs": figure(baseline and baseline.microseconds, ".1f"),
+                "cuBLAS µs": figure(baseline.microseconds, ".1f"),
                 "TFLOPS": figure(row.tflops, ".1f"),
                 "Speed": figure(row.speed, ".3f"),
                 "Error": figure(row.error, ".2e"),
-                "cuBLAS error": figure(baseline and baseline.error, ".2e"),
+                "cuBLAS error": figure(baseline.error, ".2e"),
                 "Status": "" if row.status == OK else row.status,
             }
         )

@@ -59,7 +59,7 @@ def describe(config: GemmConfig) -> str:
 
 def installed_peers() -> dict[str, Product]:
     """QuACK and DeepGEMM, where they are installed."""
-    peers = {}
+    peers: dict[str, Product] = {}
     for name, module, call in (
         ("QuACK", "quack.gemm_interface", _quack),
         ("DeepGEMM", "deep_gemm", _deep_gemm),

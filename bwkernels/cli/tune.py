@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     if can_compile():
         say("Compiling the candidates that the cache lacks.")
         build_all([job for contest in contests for job in contest.jobs], arguments.jobs)
-    verdicts = []
+    verdicts: list[Verdict] = []
     for shape, contest in zip(shapes, contests, strict=True):
         say(f"[{len(verdicts) + 1}/{len(shapes)}] {shape}: {len(contest.jobs)} candidates")
         verdicts.append(contest.run(bench))

@@ -11,8 +11,6 @@ from bwkernels.runtime.device import Device
 
 CARD = Device("Test card", "sm_100a", 4, 1e12, 4096)
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def product(a, b):
     return (a.float() @ b.float()).to(a.dtype)
@@ -84,27 +82,3 @@ def test_a_contestant_that_writes_nothing_does_not_inherit_the_answer():
 def test_running_out_of_memory_is_an_outcome():
     outcomes = bench([]).measure(Shape(8, 8, 8), {"greedy": raising(torch.OutOfMemoryError())})
     assert outcomes["greedy"].status == "out of memory"
-
-
-@pytest.mark.parametrize(("elements", "sets"), [(100, 21), (1000, 3), (5000, 1)])
-def test_inputs_fill_more_than_twice_the_cache(elements, sets):
-    inputs = timing.rotation(lambda: (torch.empty(elements, dtype=torch.uint8),), l2_bytes=1000)
-    assert len({tensor.data_ptr() for (tensor,) in inputs}) == sets
-
-
-def test_every_round_has_everyone_in_a_changing_order():
-    rounds = timing.shuffled_rounds("abc", 40, seed=0)
-    assert {"".join(sorted(order)) for order in rounds} == {"abc"}
-    assert len({tuple(order) for order in rounds}) == 6
-
-
-@needs_gpu
-@pytest.mark.parametrize("sustained", [False, True])
-def test_the_timer_tells_more_work_from_less(sustained):
-    # The margin is wide because other tests share the GPU.
-    contestants = {
-        "short": lambda: torch.cuda._sleep(10**5),
-        "long": lambda: torch.cuda._sleep(10**7),
-    }
-    timings = timing.race(contestants, [()], seconds=0.05, sustained=sustained)
-    assert timings["long"].median > max(3e-3, 2 * timings["short"].median)

@@ -1,0 +1,106 @@
+import random
+
+import pytest
+import torch
+
+import bwkernels
+from bwkernels import GemmConfig
+from bwkernels.gemm.heuristics import default_configs
+from bwkernels.machine_code import IssueLoop, analyse, inspect
+
+FLAGSHIP = GemmConfig(tile=(256, 256, 64), cluster=(2, 1), scheduler="dynamic")
+
+
+def listing(code, frame=0):
+    """A listing in nvdisasm's form, from instructions and labels separated by semicolons."""
+    lines = []
+    for name, value in (("REGCOUNT", 114), ("FRAME_SIZE", frame)):
+        lines += [f"//----- nvinfo : EIATTR_{name}", ".word index@(kernel)", f".word {value:#010x}"]
+    for address, item in enumerate(part.strip() for part in code.split(";")):
+        lines.append(item if item.endswith(":") else f"  /*{address * 16:04x}*/  {item} ;")
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("code", "stalls"),
+    [
+        (".L0:; CCTL.IVALL; @P0 BRA `(.L0); EXIT", 1),
+        (".L0:; MEMBAR.ALL.GPU; MEMBAR.SC.SYS; MEMBAR.ALL.CTA; BRA.U UP0, `(.L0); EXIT", 2),
+        ("CCTL.IVALL; .L0:; NOP; @P0 BRA `(.L0); MEMBAR.ALL.GPU; EXIT", 0),
+        # Moved out of line: past the loop's end, and still part of it.
+        (".L0:; @P0 BRA `(.L2); .L1:; @P1 BRA `(.L0); EXIT; .L2:; CCTL.IVALL; BRA `(.L1)", 1),
+        # Between a backward branch and its target, and still run only once.
+        ("@P0 BRA `(.L1); .L0:; CCTL.IVALL; EXIT; .L1:; NOP; BRA `(.L0)", 0),
+        (".L0:; @P0 EXIT; CCTL.IVALL; BRA `(.L0)", 1),
+        (".L0:; BRA.U UP0, `(.L1); CCTL.IVALL; .L1:; BRA `(.L0)", 1),
+        (".L0:; CALL.REL.NOINC `($f); @P0 BRA `(.L0); EXIT; $f:; CCTL.IVALL; RET.REL R2 `(k)", 1),
+        ("CALL.REL.NOINC `($f); EXIT; $f:; CCTL.IVALL; RET.REL R2 `(k)", 0),
+        ('.L0:; BRX R2 (*"BRANCH_TARGETS .L1,.L2"*); .L1:; EXIT; .L2:; CCTL.IVALL; BRA `(.L0)', 1),
+    ],
+)
+def test_a_loop_is_a_cycle_of_the_control_flow(code, stalls):
+    assert len(analyse(listing(code)).failures()) == stalls
+
+
+def test_a_branch_that_cannot_be_followed_is_not_passed_over():
+    with pytest.raises(ValueError, match="cannot follow BRX"):
+        analyse(listing("BRX R2; EXIT"))
+
+
+def test_local_memory_fails_the_gate():
+    assert "local memory: 8 bytes" in analyse(listing("EXIT", frame=8)).failures()[0]
+    assert "2 accesses" in analyse(listing("STL [R1], R0; LDL R0, [R1]; EXIT")).failures()[0]
+
+
+@pytest.mark.parametrize("length", [42, 43])
+def test_the_issue_loop_is_the_innermost_without_its_retries(length):
+    body = "UTCHMMA.2CTA UR4; " * 4 + "NOP; " * (length - 6)
+    code = analyse(
+        listing(
+            f".Ltile:; NOP; .Lk:; @!P0 BRA `(.Lretry); .Lgo:; {body} BRA.U UP0, `(.Lk);"
+            "@P1 BRA `(.Ltile); EXIT; .Lretry:; @!P0 BRA `(.Lretry); BRA `(.Lgo)"
+        )
+    )
+    assert (code.registers, code.issue_loop) == (114, IssueLoop(length, 4))
+    assert len(code.failures((256, 256, 64))) == length - 42
+    assert not code.failures((256, 256, 128))
+
+
+def plan(config):
+    pytest.importorskip("cutlass")
+    a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    return bwkernels.explain(a, a.t(), arch="sm_100a", config=config)
+
+
+@pytest.mark.parametrize(
+    "config", [FLAGSHIP, *random.Random(0).sample(default_configs("sm_100a"), 3)]
+)
+def test_blackwell_kernels_pass_the_gates(config):
+    code = inspect(plan(config).cubin)
+    assert code.issue_loop is not None
+    assert code.failures(config.tile) == []
+
+
+def test_an_acquiring_wait_in_the_scheduler_fails_the_gate(tmp_path, monkeypatch):
+    pytest.importorskip("cutlass")
+    from bwkernels.schedulers import mailbox
+    from bwkernels.sync import ring
+
+    relaxed_wait, relaxed_advance = ring.mbarrier_wait, mailbox.Reader.advance
+
+    def acquiring_wait(barrier, parity, **_):
+        relaxed_wait(barrier, parity, order="acquire", scope="cluster")
+
+    def advance(reader):
+        with monkeypatch.context() as patch:
+            patch.setattr(ring, "mbarrier_wait", acquiring_wait)
+            relaxed_advance(reader)
+
+    monkeypatch.setattr(mailbox.Reader, "advance", advance)
+    # The mutant has the real kernel's key, so it must stay out of the real cache.
+    monkeypatch.setenv("BWKERNELS_CACHE_DIR", str(tmp_path))
+    mutant = plan(FLAGSHIP)
+    assert "mbarrier.try_wait.parity.acquire.cluster" in mutant.ptx
+    failures = inspect(mutant.cubin).failures(FLAGSHIP.tile)
+    assert failures
+    assert all(failure.startswith("CCTL.IVALL") for failure in failures)
