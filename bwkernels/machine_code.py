@@ -163,9 +163,9 @@ def _in_loops(code: list[_Instruction], flow: networkx.DiGraph) -> set[int]:
 
 def _issue_loop(code: list[_Instruction], flow: networkx.DiGraph) -> IssueLoop | None:
     mmas = [index for index, line in enumerate(code) if _MMA.match(line.opcode)]
-    spans = _loop_spans(flow)
-    around = [[span for span in spans if mma in span] for mma in mmas]
-    innermost = {min(candidates, key=len) for candidates in around if candidates}
+    spans = {span for span in _loop_spans(flow) if any(mma in span for mma in mmas)}
+    # MMAs peeled off the front of the loop over K do not make the loop over tiles an issue loop.
+    innermost = [s for s in spans if not any(o[0] in s and o[-1] in s for o in spans - {s})]
     loops = [IssueLoop(len(span), sum(mma in span for mma in mmas)) for span in innermost]
     return max(loops, key=lambda loop: loop.instructions / loop.mmas, default=None)
 

@@ -50,8 +50,8 @@ def emulated(monkeypatch):
         yield timer
 
 
+@pytest.mark.needs_dsl
 def test_the_demo_shows_what_the_emulator_ran(capsys):
-    pytest.importorskip("cutlass")
     assert main(["demo", "--emulate"]) == 0
     printed = capsys.readouterr().out
     assert "emulator" in printed
@@ -148,8 +148,8 @@ def test_tuning_does_not_start_if_it_could_not_save(capsys):
     assert "has format 2" in capsys.readouterr().err
 
 
+@pytest.mark.needs_dsl
 def test_precompiled_kernels_are_not_compiled_again(tmp_path):
-    pytest.importorskip("cutlass")
     env = os.environ | {"BWKERNELS_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-m", "bwkernels", "precompile", "--arch", "sm_90a", *SMALL]
     command += ["--m", "15,16", "--stages", "99"]
@@ -163,8 +163,8 @@ def test_precompiled_kernels_are_not_compiled_again(tmp_path):
     subprocess.run([sys.executable, "-c", without_compiler, *command[3:]], env=env, check=True)
 
 
+@pytest.mark.needs_dsl
 def test_info_prints_the_figures_of_the_machine_code(capsys):
-    pytest.importorskip("cutlass")
     assert main(["info", "--arch", "sm_100a", "--tile", "256x256x64", "--cluster", "2x1"]) == 0
     facts = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines() if line)
     assert (facts["Stages"], facts["Local bytes"], facts["Gates"]) == ("6", "0", "passed")

@@ -57,7 +57,8 @@ def test_the_issue_loop_is_the_innermost_without_its_retries(length):
     body = "UTCHMMA.2CTA UR4; " * 4 + "NOP; " * (length - 6)
     code = analyse(
         listing(
-            f".Ltile:; NOP; .Lk:; @!P0 BRA `(.Lretry); .Lgo:; {body} BRA.U UP0, `(.Lk);"
+            f".Ltile:; UTCHMMA; {'NOP; ' * 50} .Lk:; @!P0 BRA `(.Lretry); .Lgo:; {body}"
+            "BRA.U UP0, `(.Lk);"
             "@P1 BRA `(.Ltile); EXIT; .Lretry:; @!P0 BRA `(.Lretry); BRA `(.Lgo)"
         )
     )
@@ -67,11 +68,11 @@ def test_the_issue_loop_is_the_innermost_without_its_retries(length):
 
 
 def plan(config):
-    pytest.importorskip("cutlass")
     a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     return bwkernels.explain(a, a.t(), arch="sm_100a", config=config)
 
 
+@pytest.mark.needs_dsl
 @pytest.mark.parametrize(
     "config", [FLAGSHIP, *random.Random(0).sample(default_configs("sm_100a"), 3)]
 )
@@ -81,8 +82,8 @@ def test_blackwell_kernels_pass_the_gates(config):
     assert code.failures(config.tile) == []
 
 
+@pytest.mark.needs_dsl
 def test_an_acquiring_wait_in_the_scheduler_fails_the_gate(tmp_path, monkeypatch):
-    pytest.importorskip("cutlass")
     from bwkernels.schedulers import mailbox
     from bwkernels.sync import ring
 

@@ -142,6 +142,7 @@ def run(bench: Bench, arguments: argparse.Namespace) -> int:
         cases = [Case.prepare(j, bench.device) for j in jobs(bench.card.arch, bench.card.sm_count)]
         lanes = {torch.cuda.Stream(): Lane(cases, seed) for seed in range(2)}  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
+        _feed_watchdog()
         with _competing_process():
             start = time.perf_counter()
             failures = _soak(lanes, arguments.launches)
