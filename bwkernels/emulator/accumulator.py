@@ -22,8 +22,9 @@ class InFlight:
 class Accumulator:
     """One warp's 16 rows, kept as a matrix so that a chain of MMAs never unpacks them."""
 
-    def __init__(self, matrix: Array, register_count: int) -> None:
-        self.matrix = matrix
+    def __init__(self, matrix: Array, type_name: str, register_count: int) -> None:
+        self.matrix = matrix  # In float64.
+        self.type_name = type_name
         self.markers = [InFlight(self, i) for i in range(register_count)]
         self.slots: set[int] = set()  # The registers in which markers were put.
         self.group = 0  # The last group that writes it.

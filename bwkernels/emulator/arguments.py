@@ -1,7 +1,7 @@
 """Finds the tensors among a call's arguments, and presents them to the host code as CUDA's."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -15,26 +15,25 @@ _CUDA = 2
 
 
 def as_device_arguments(
-    arguments: Iterable[Any], memory: Iterable[Any]
+    arguments: Iterable[Any], memory: Iterable[Any], wants_cpu: Container[int]
 ) -> tuple[list[Any], list[View]]:
     """The arguments for the host code, and all the memory that the kernel may touch."""
     views: list[View] = []
 
-    def convert(value: Any, name: str) -> Any:
+    def convert(value: Any, name: str, retag: bool) -> Any:
         if isinstance(value, tuple | list):
-            return tuple(convert(item, f"{name}[{i}]") for i, item in enumerate(value))
-        if hasattr(value, "__tvm_ffi_object__"):  # The DSL's own tensors.
-            value = value.__tvm_ffi_object__()
-        if isinstance(value, tvm_ffi.Tensor):
-            value = torch.from_dlpack(value)
+            return tuple(convert(item, f"{name}[{i}]", retag) for i, item in enumerate(value))
         if not isinstance(value, torch.Tensor):
             return value
         views.append(_view(value, name))
         tensor = tvm_ffi.from_dlpack(value.detach())
-        ctypes.c_int32.from_address(tensor.__chandle__() + _DEVICE_TYPE_OFFSET).value = _CUDA
+        if retag:
+            ctypes.c_int32.from_address(tensor.__chandle__() + _DEVICE_TYPE_OFFSET).value = _CUDA
         return tensor
 
-    converted = [convert(value, f"argument {i}") for i, value in enumerate(arguments)]
+    converted = [
+        convert(value, f"argument {i}", i not in wants_cpu) for i, value in enumerate(arguments)
+    ]
     views += [_view(tensor, f"memory[{i}]") for i, tensor in enumerate(memory)]
     return converted, views
 

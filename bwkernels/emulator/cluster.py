@@ -101,7 +101,19 @@ class Cta:
         if not self.running_warps:
             self._check_exit()
         if not cluster.threads:
+            for cta in cluster.ctas:
+                cta._discard()
             cluster.grid.cluster_exited(cluster)
+
+    def _discard(self) -> None:
+        """Records of global accesses keep a CTA alive, to name it. They need none of its state."""
+        del self.shared
+        vars(self).pop("tensor", None)
+        self._owed_by.clear()
+        self.mbarriers.clear()
+        for warp in self.warps:
+            warp.registers = []
+            warp.units.clear()
 
     def _check_exit(self) -> None:
         unfinished = self._owed

@@ -24,7 +24,7 @@ Handler = Callable[["Decoder"], None]
 SHARED_START = 0x400  # The system reserves the first KiB.
 HANDLERS: dict[str, Handler] = {}
 
-_TYPE = re.compile(r"pred|[bsuf]\d+(x\d)?|(bf16|tf32|u?e\dm\d)(x\d)?")
+_TYPE = re.compile(r"pred|[bsuf]\d+(x\d)?|(bf16|tf32|s2f6|u?e\dm\d)(x\d)?")
 _ADDRESS = re.compile(r"\[\s*([^+\]\s]+?)\s*(?:\+?\s*(-\s*\w+)|\+\s*(\w+))?\s*\]")
 
 

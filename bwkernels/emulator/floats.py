@@ -47,6 +47,8 @@ def table(name: str) -> Array:
     """The value of every 8- or 16-bit container of a narrow type. Spare high bits are ignored."""
     if name in ("s8", "u8"):
         return np.arange(256).astype(np.int8 if name == "s8" else np.uint8).astype(np.float64)
+    if name == "s2f6":  # Fixed point.
+        return table("s8") / 64
     form = FORMATS[name]
     codes = np.arange(256 if form.magnitude_bits <= 8 else 65536)
     magnitude = codes & ((1 << form.magnitude_bits) - 1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bwkernels.emulator.faults import Finding
-from bwkernels.emulator.ordering import Access, Message
+from bwkernels.emulator.ordering import PREVIOUS_KERNEL, Access, Message
 from bwkernels.emulator.shadow import Shadow, footprint_of_runs
 from bwkernels.emulator.values import Array
 
@@ -70,6 +70,12 @@ class Region:
             inside |= view.holds(starts, length)
         if not inside.all():
             raise _outside(int(starts[~inside][0]), length, access, self)
+        if not access.warp.clock.heard & PREVIOUS_KERNEL:
+            raise Finding(
+                "race",
+                f"an access to {self.describe(int(starts[0]))} races with the previous kernel: "
+                "this launch may overlap it, and no griddepcontrol.wait comes first",
+            )
         if self._early_reads is not None:
             if not access.writes:
                 self._early_reads.append((starts, length, access))

@@ -1,5 +1,6 @@
 """One launch: starts clusters as SMs come free, and runs them to the end or to a fault."""
 
+import gc
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 def execute(program: Program, launch: Launch, views: Sequence[View], run: Run) -> None:
     grid = Grid(program, launch, views, run)
+    collecting = gc.isenabled()
+    gc.disable()  # Scanning the shadow memory for cycles, again and again, costs a fifth of a run.
     try:
         grid.check_launch()
         # Idle lanes compute on leftovers, and a GPU overflows in silence.
@@ -32,6 +35,8 @@ def execute(program: Program, launch: Launch, views: Sequence[View], run: Run) -
     except Finding as finding:
         raise KernelFault(finding.kind, finding.detail, run.seed) from None
     finally:
+        if collecting:
+            gc.enable()
         for block, count in grid.block_counts.items():
             for opcode in block.opcodes:
                 launch.opcodes[opcode] += count

@@ -15,7 +15,9 @@ from bwkernels.emulator.chips import CHIPS
 from bwkernels.emulator.program import Program
 from bwkernels.emulator.session import Launch, Run
 
-_CLUSTER_DIMENSION = 4  # cudaLaunchAttributeClusterDimension
+# Values of cudaLaunchAttributeID.
+_CLUSTER_DIMENSION = 4
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 class _Attribute(ctypes.Structure):
@@ -106,11 +108,15 @@ def _device_attribute(number: int, run: Run) -> int:
 
 
 def _read_launch(config: _Config, program: Program, parameters: Any, ptx: str) -> Launch:
-    cluster = program.entry.cluster or (1, 1, 1)
-    for attribute in config.attributes[: config.attribute_count]:
-        if attribute.id == _CLUSTER_DIMENSION:
-            cluster = tuple(attribute.value[:3])
-    sizes = [parameter.size for parameter in program.entry.parameters]
-    params = [ctypes.string_at(parameters[i], size) for i, size in enumerate(sizes)]
-    grid, block = tuple(config.grid), tuple(config.block)
-    return Launch(program.entry.name, ptx, grid, block, cluster, config.shared_bytes, params)
+    entry = program.entry
+    attributes = {each.id: each.value for each in config.attributes[: config.attribute_count]}
+    return Launch(
+        entry.name,
+        ptx,
+        grid=tuple(config.grid),
+        block=tuple(config.block),
+        cluster=tuple(attributes.get(_CLUSTER_DIMENSION, entry.cluster or (1, 1, 1))[:3]),
+        shared_bytes=config.shared_bytes,
+        params=[ctypes.string_at(parameters[i], p.size) for i, p in enumerate(entry.parameters)],
+        overlaps_previous=bool(attributes.get(_PROGRAMMATIC_STREAM_SERIALIZATION, [0])[0]),
+    )

@@ -1,9 +1,7 @@
-"""Compiled DSL functions, made callable on CPU tensors."""
+"""Compiled functions, made callable on CPU tensors."""
 
-import tempfile
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from bwkernels.emulator.chips import check_arch
@@ -20,6 +18,7 @@ class Kernel:
 
         self.ptx = ptx
         self._host = HostCode(host_object, function_name)
+        self._wants_cpu: set[int] = set()  # Arguments that the host code expects to be the CPU's.
 
     def __call__(self, *arguments: Any, memory: Iterable[Any] = ()) -> Any:
         """Call the function inside `emulate`.
@@ -37,7 +36,8 @@ class Kernel:
         ptx = run.rewrite(self.ptx) if run.rewrite else self.ptx
         if not isinstance(ptx, str):
             raise TypeError(f"rewrite must return PTX text; got {type(ptx).__name__}")
-        device_arguments, views = as_device_arguments(arguments, memory)
+        memory = tuple(memory)  # Holds the tensors for as long as the kernel runs.
+        device_arguments, views = as_device_arguments(arguments, memory, self._wants_cpu)
         with _one_launch_at_a_time:
             programs = load_module(ptx, run.arch)
             result, launches = self._host.call(device_arguments, programs, ptx, run)
@@ -56,14 +56,13 @@ def load(host_object: bytes, function_name: str, ptx: str) -> Kernel:
 
 
 def compile(function: Any, *arguments: Any, arch: str = "sm_100a", **keywords: Any) -> Kernel:
-    """Like `cute.compile`, but the result is called on CPU tensors inside `emulate(arch)`."""
-    check_arch(arch)
-    from cutlass import cute
+    """Like `cute.compile`, but the result is called on CPU tensors inside `emulate(arch)`.
 
-    with tempfile.TemporaryDirectory(prefix="bwkernels-") as folder:
-        ours = f"--enable-tvm-ffi --gpu-arch {arch} --generate-line-info --keep-ptx"
-        options = f"{keywords.pop('options', '')} {ours} --dump-dir {folder}"
-        compiled = cute.compile(function, *arguments, options=options, **keywords)
-        host_object = Path(folder, "host.o")
-        compiled.export_to_c(str(host_object), function_name="emulated")
-        return load(host_object.read_bytes(), "emulated", compiled.__ptx__ or "")
+    Call it as you would the result of `cute.compile`: without the `Constexpr` arguments.
+    """
+    check_arch(arch)
+    try:
+        from bwkernels.emulator.dsl_kernel import compile_function
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"compiling a kernel needs nvidia-cutlass-dsl: {error}") from error
+    return compile_function(function, arguments, keywords, arch)

@@ -8,7 +8,7 @@ import numpy as np
 from bwkernels.emulator import floats
 from bwkernels.emulator.faults import require
 from bwkernels.emulator.ordering import Access
-from bwkernels.emulator.shared_memory import Pattern, SharedMemory, chunk_pattern, swizzle
+from bwkernels.emulator.shared_memory import Decoded, Pattern, SharedMemory, chunk_pattern, swizzle
 from bwkernels.emulator.values import Array
 
 # The bits that an element takes up. Padded 4- and 6-bit ones take 8, in groups of 16.
@@ -86,6 +86,26 @@ def read_operand(
     """The operand's values, indexed by row and k."""
     pattern = operand_pattern(descriptor, operand)
     shared.touch(pattern, access)
+    return _values(shared, pattern, operand)
+
+
+def read_common_operand(
+    shared: SharedMemory, descriptor: Descriptor, operand: Operand, access: Access
+) -> Array:
+    """The same, for an operand that many warps read: it is decoded once, and recorded seldom."""
+    kept = shared.decoded.get((descriptor, operand))
+    if kept is None:
+        pattern = operand_pattern(descriptor, operand)
+        writers = shared.touch(pattern, access)
+        kept = Decoded(pattern, _values(shared, pattern, operand), writers, {access.event})
+        shared.decoded[descriptor, operand] = kept
+    elif access.event not in kept.readers or not all(map(access.follows, kept.writers)):
+        shared.touch(kept.pattern, access)
+        kept.readers.add(access.event)
+    return kept.values
+
+
+def _values(shared: SharedMemory, pattern: Pattern, operand: Operand) -> Array:
     raw = shared.chunks.take(pattern.units).view(np.uint8)
     if operand.type_name in _PADDED_BITS:
         raw = unpack_groups(raw, _PADDED_BITS[operand.type_name])
@@ -109,17 +129,23 @@ def decode_elements(raw: Array, type_name: str) -> Array:
 def multiply(a: Array, b: Array) -> Array:
     """`a @ b.T` in float64, so that the order of the sum all but never shows in the result."""
     rows = len(a)
+    if rows * b.size <= _LARGEST_UNTHREADED_PRODUCT:
+        return a.dot(b.T)
     while rows * b.size > _LARGEST_UNTHREADED_PRODUCT and rows % 2 == 0:
         rows //= 2
     return np.matmul(a.reshape(-1, rows, a.shape[1]), b.T).reshape(len(a), -1)
 
 
-def accumulate(product: Array, previous: Array | None, type_name: str, saturate: bool) -> Array:
-    """Add to an accumulator that is held as the bits of its type, and round once."""
-    kind = {"f32": np.float32, "f16": np.float16, "s32": np.int32}[type_name]
-    container = np.uint16 if type_name == "f16" else np.uint32
-    if previous is not None:
-        product += previous.astype(container, copy=False).view(kind)
+_ACCUMULATORS = {"f32": (np.float32, "u4"), "f16": (np.float16, "u2"), "s32": (np.int32, "u4")}
+
+
+def from_accumulator(bits: Array, type_name: str) -> Array:
+    kind, container = _ACCUMULATORS[type_name]
+    return bits.astype(container, copy=False).view(kind)
+
+
+def to_accumulator(values: Array, type_name: str, saturate: bool) -> Array:
+    kind, container = _ACCUMULATORS[type_name]
     if type_name == "s32":
-        product = (product.clip(-(2**31), 2**31 - 1) if saturate else product).astype(np.int64)
-    return product.astype(kind).view(container)
+        values = (values.clip(-(2**31), 2**31 - 1) if saturate else values).astype(np.int64)
+    return values.astype(kind).view(container)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bwkernels.emulator.cluster import Cta
 
 LIMIT = 1 << 20  # Of arrival counts, and of transaction bytes either side of zero.
+_MARK = b"mbarrier"  # Stands in the barrier's bytes, to show if data is stored over them.
 
 
 class Mbarrier:
@@ -27,6 +28,8 @@ class Mbarrier:
         self.sleepers: Sleepers = []
         self.users: set[Warp] = set()  # Those known to see the init.
         self._gathered = Message()
+        self._memory = cta.shared.data[offset : offset + 8].data
+        self._memory[:] = _MARK
 
     def __str__(self) -> str:
         return f"the mbarrier at {self.offset:#x} of {self.cta}"
@@ -50,6 +53,8 @@ class Mbarrier:
         self.transfer(0, message, sender)
 
     def expect(self, size: int) -> None:
+        if self._memory != _MARK:
+            raise Finding("memory", f"data has been written over {self}")
         self.bytes += size
         if not -LIMIT < self.bytes < LIMIT:
             raise Finding("protocol", f"too many bytes for {self.describe_state()}")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Event = int
 EventSet = int
 EVERYTHING: EventSet = -1
+PREVIOUS_KERNEL: EventSet = 1  # Event 0.
 
 
 class Scope(IntEnum):
@@ -48,6 +49,7 @@ class Events:
     def __init__(self) -> None:
         self._count = 0
         self.in_space = [0] * len(Space)
+        self.consumed: EventSet = 0  # See Clock.feed_tensor_core.
 
     def new(self, space: Space = Space.OTHER) -> Event:
         self._count += 1
@@ -68,6 +70,9 @@ class Access:
     proxy: Proxy
     writes: bool
     strong: bool = False  # Atomic, relaxed or volatile: two such accesses do not race.
+
+    def follows(self, earlier: "Access") -> bool:
+        return self.warp.clock.missing_order(earlier, self.proxy) is None
 
     def __str__(self) -> str:
         return f"{self.warp}, {self.site}"
@@ -104,6 +109,9 @@ class Clock:
         self._open: dict[Space, Event] = {}
         # Earlier in execution order, which even relaxed signals carry.
         self.heard: EventSet = 1 << warp.cta.started
+        # Proven kernels load weights early, which is safe only if the previous kernel spares them.
+        if not (self._strict and warp.grid.launch.overlaps_previous):
+            self.heard |= PREVIOUS_KERNEL
         # Earlier in the memory model: its own accesses, and those released and then acquired.
         self.seen: EventSet = 0
         # Generic accesses that a proxy fence has followed, and those with only its releasing half.
@@ -174,6 +182,13 @@ class Clock:
         self._open.clear()
         self.proxied |= self.seen & only
 
+    def feed_tensor_core(self) -> None:
+        """Proven kernels let TMA overwrite, with no proxy fence, what they have loaded from shared
+        memory and passed on to the tensor core: those loads have evidently finished.
+        """
+        if not self._strict and Space.SHARED in self._open:
+            self._events.consumed |= 1 << self._open.pop(Space.SHARED)
+
     def missing_order(self, earlier: Access, proxy: Proxy) -> str | None:
         """Why an access made now through `proxy` is not ordered after `earlier`; None if it is."""
         event = earlier.event
@@ -193,6 +208,8 @@ class Clock:
                 return "the signals between them lack a release or an acquire of enough scope"
             crosses = earlier.proxy is Proxy.GENERIC and proxy is not Proxy.GENERIC
             if crosses and not self.proxied >> event & 1:
+                if not earlier.writes and self._events.consumed >> event & 1:
+                    return None
                 return "no fence.proxy.async lies between the generic and the async proxy"
         elif proxy is Proxy.TENSOR and self._strict and not self.tensor_fenced >> event & 1:
             # An acquiring wait is enough for what TMA wrote, but not for other tcgen05 work.

@@ -1,7 +1,8 @@
 """PTX text to entries, declarations and instructions. Gives no instruction a meaning."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from bwkernels.emulator.session import Dim3
 
@@ -30,6 +31,7 @@ class Scope:
     parent: "Scope | None"
     registers: dict[str, tuple[str, int]] = field(default_factory=dict)  # Type and vector length.
     labels: dict[str, int] = field(default_factory=dict)  # Index of the next instruction.
+    jump_tables: dict[str, list[str]] = field(default_factory=dict)
 
     def find_label(self, name: str) -> int:
         if name in self.labels:
@@ -105,7 +107,7 @@ def _parse_body(entry: Entry, text: str, position: int, files: dict[str, str]) -
             scope.labels[token["label"]] = len(entry.instructions)
         elif token["loc"]:
             file, number = token["loc"].split()[:2]
-            source = f"{files[file]}:{number}" if file in files and number != "0" else ""
+            source = f"{files[file]}:{number}" if files.get(file) and number != "0" else ""
         elif token["text"].startswith("."):
             _declare(entry, scope, token["text"])
         elif token["text"]:
@@ -115,9 +117,19 @@ def _parse_body(entry: Entry, text: str, position: int, files: dict[str, str]) -
             if parts is None:
                 raise NotImplementedError(f"cannot parse PTX line {line}: {token['text']}")
             guard, opcode, operands = parts.groups()
-            entry.instructions.append(
-                Instruction(opcode, split_operands(operands), guard, scope, line, source)
-            )
+            site = Instruction(opcode, split_operands(operands), guard, scope, line, source)
+            entry.instructions += _expand_jump_table(site) if opcode.startswith("brx.") else [site]
+
+
+def _expand_jump_table(site: Instruction) -> Iterator[Instruction]:
+    """An indirect branch, as a comparison and a branch for each target."""
+    index, table = site.operands
+    if site.guard or table not in site.scope.jump_tables:
+        raise NotImplementedError(f"the emulator does not know this form of {site}")
+    scope = Scope(site.scope, registers={"%chosen": ("pred", 1)})
+    for i, label in enumerate(site.scope.jump_tables[table]):
+        yield replace(site, opcode="setp.eq.u32", operands=["%chosen", index, str(i)], scope=scope)
+        yield replace(site, opcode="bra", operands=[label], guard="%chosen", scope=scope)
 
 
 def _declare(entry: Entry, scope: Scope, text: str) -> None:
@@ -126,6 +138,8 @@ def _declare(entry: Entry, scope: Scope, text: str) -> None:
             # A family such as %r<9> is kept under "%r<".
             key = re.sub(r"<\d+>", "<", name.strip())
             scope.registers[key] = (registers[2], int(registers[1] or 1))
+    elif text.startswith(".branchtargets"):
+        scope.jump_tables[next(reversed(scope.labels))] = text.replace(",", " ").split()[1:]
     elif text.startswith(".shared"):
         entry.shared.append(_variable(text))
     elif text.startswith(".local"):

@@ -20,6 +20,7 @@ class Launch:
     cluster: Dim3
     shared_bytes: int
     params: list[bytes] = field(repr=False)
+    overlaps_previous: bool = False  # Programmatic dependent launch.
     opcodes: Counter[str] = field(default_factory=Counter, repr=False)  # Counted once a warp.
     stolen: int = 0  # Clusters that cluster launch control cancelled.
 
@@ -67,8 +68,8 @@ def emulate(
         arch: "sm_90a", "sm_100a", "sm_103a" or "sm_107a".
         sm_count: How many CTAs are resident at once. One cluster always is, whatever its size.
         seed: Picks the schedule.
-        strict: Adds the rules of the PTX ISA that kernels proven on hardware skip: cluster scope
-            across CTAs, `tcgen05.fence` and `tcgen05.wait`.
+        strict: Adds the rules of the PTX ISA that kernels proven on hardware skip, such as
+            cluster scope across CTAs, `tcgen05.fence` and `tcgen05.wait`.
         rewrite: Maps PTX text to PTX text before it runs, to inject faults.
     """
     check_arch(arch)

@@ -55,8 +55,8 @@ class Shadow:
         self._starts_undefined = starts_undefined
         self._pages: dict[int, _Page] = defaultdict(_Page)
 
-    def record(self, footprint: Footprint, access: Access) -> None:
-        """Check that `access` is ordered after all that conflict with it, and remember it."""
+    def record(self, footprint: Footprint, access: Access) -> set[Access]:
+        """Check that `access` is ordered after all that conflict with it, and return those."""
         cleared: set[Access] = set()
         for number, mask in footprint:
             page = self._pages[number]
@@ -76,6 +76,7 @@ class Shadow:
                     self._undefined(number * PAGE + first_lane(mask ^ written))
                 page.ever_read |= mask
                 page.reads.append((mask, access))
+        return cleared
 
     def accesses(self, footprint: Footprint) -> Iterator[Access]:
         for number, mask in footprint:

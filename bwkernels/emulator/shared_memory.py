@@ -7,7 +7,7 @@ import numpy as np
 
 from bwkernels.emulator.decoder import SHARED_START
 from bwkernels.emulator.faults import Finding
-from bwkernels.emulator.ordering import Access, Message
+from bwkernels.emulator.ordering import Access, Event, Message
 from bwkernels.emulator.shadow import Footprint, Shadow, footprint_of_runs, footprint_of_units
 from bwkernels.emulator.values import Array
 
@@ -46,6 +46,15 @@ def swizzle(offsets: Array, span: int, atom: int = 16) -> Array:
     return offsets ^ (offsets >> 7 & (span // atom - 1)) * atom
 
 
+class Decoded(NamedTuple):
+    """An MMA operand that several warps read, kept until its bytes are next written."""
+
+    pattern: Pattern
+    values: Array
+    writers: set[Access]
+    readers: set[Event]
+
+
 class SharedMemory:
     def __init__(self, name: str, end: int) -> None:
         self.name = name
@@ -53,16 +62,23 @@ class SharedMemory:
         self.data = np.full(end + -end % 32, 0xFF, np.uint8)
         self.chunks = self.data.view("V16")
         self.shadow = Shadow(self.describe, starts_undefined=True)
+        self.decoded: dict[object, Decoded] = {}
         self.messages: dict[int, Message] = {}  # What strong writes left, by offset.
 
     def describe(self, offset: int) -> str:
         return f"offset {offset:#x} in the {self.name}"
 
-    def touch(self, pattern: Pattern, access: Access) -> None:
+    def touch(self, pattern: Pattern, access: Access) -> set[Access]:
         if pattern.start < SHARED_START or pattern.end > self.end:
             raise Finding(
                 "memory",
                 f"an access to offsets {pattern.start:#x} to {pattern.end:#x} leaves the "
                 f"{self.name}, which runs from {SHARED_START:#x} to {self.end:#x}",
             )
-        self.shadow.record(pattern.footprint, access)
+        if access.writes and self.decoded:
+            self.decoded = {
+                key: kept
+                for key, kept in self.decoded.items()
+                if kept.pattern.end <= pattern.start or pattern.end <= kept.pattern.start
+            }
+        return self.shadow.record(pattern.footprint, access)

@@ -74,8 +74,9 @@ def _to_float(d: Decoder, target: str, source: str) -> Function:
     if (target, source, rounding) == ("bf16", "f32", "rn") and not (finite or flushes or limit):
         return _float32_to_bfloat16
 
-    def convert(a: Value) -> Value:
+    def convert(a: Value, scale: Value = None) -> Value:
         value = flush(read(a), "f32") if flushes else read(a)
+        value = value if scale is None else value * floats.decode(scale, "ue8m0")
         value = floats.round_to_integer(value, integral) if integral else value
         return floats.encode(limit(value) if limit else value, target, rounding, saturate=finite)
 
@@ -97,10 +98,18 @@ def convert(d: Decoder) -> None:
     if _is_integer(target):
         d.compute(_to_integer(d, target, source), source)
         return
+    if target.partition("x")[0] not in (*floats.FORMATS, "f64"):
+        raise d.unknown("the type of ")
     (target, pair, _), (source, from_pair, _) = target.partition("x"), source.partition("x")
     one, out, into = _to_float(d, target, source), _container(target), _container(source)
     if not pair:
         d.compute(one, source)
+    elif from_pair and out > into and d.take("scaled::n2::ue8m0"):
+        d.compute(
+            lambda a, by: one(wrap(a >> into, into), by >> 8) << out | one(wrap(a, into), by),
+            "b16",
+            "b16",
+        )
     elif from_pair:
         d.compute(lambda a: one(wrap(a >> into, into)) << out | one(wrap(a, into)), "b32")
     else:

@@ -2,7 +2,7 @@
 
 from bwkernels.emulator.addressing import take_scope
 from bwkernels.emulator.decoder import Decoder, Registers, instruction
-from bwkernels.emulator.ordering import EVERYTHING, Scope, Space
+from bwkernels.emulator.ordering import EVERYTHING, PREVIOUS_KERNEL, Scope, Space
 from bwkernels.emulator.warp import Warp
 
 
@@ -31,6 +31,11 @@ def fence(d: Decoder) -> None:
 @instruction("fence.mbarrier_init.release.cluster")
 def release_mbarrier_inits(d: Decoder) -> None:
     d.emit(lambda warp, r: warp.clock.release_fence(Scope.CLUSTER, warp.clock.mbarrier_inits))
+
+
+@instruction("griddepcontrol.wait")
+def wait_for_previous_kernel(d: Decoder) -> None:
+    d.emit(lambda warp, r: warp.clock.learn(PREVIOUS_KERNEL))
 
 
 @instruction("fence.proxy.async")

@@ -105,6 +105,14 @@ def set_predicate(d: Decoder) -> None:
     d.emit(both)
 
 
+@instruction("testp")
+def test_float(d: Decoder) -> None:
+    tests: dict[str, Function] = {"finite": np.isfinite, "infinite": np.isinf}
+    tests |= {"notanumber": np.isnan, "number": lambda a: a == a}
+    holds, type_name = tests[d.take(*tests)], d.take_type()
+    d.compute(lambda a: as_mask(holds(floats.decode(a, type_name))), type_name)
+
+
 @instruction("cvta")
 def convert_address(d: Decoder) -> None:
     to_window, space = d.take("to"), take_space(d).replace("::cta", "::cluster")
@@ -134,14 +142,9 @@ def trap(d: Decoder) -> None:
 
 
 @instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch", "nanosleep", "createpolicy")
+@instruction("griddepcontrol.launch_dependents")
 def hint(d: Decoder) -> None:
     d.modifiers.clear()
-
-
-@instruction("griddepcontrol")
-def dependent_launch(d: Decoder) -> None:
-    """Launches run one after the other, so there is never anything to wait for."""
-    d.take("wait", "launch_dependents")
 
 
 @instruction("setmaxnreg")

@@ -28,6 +28,7 @@ class TensorCore:
         self.issued: EventSet = 0  # All MMAs and copies. They run in the order of their issue.
         self.issuers = 0  # The lanes that issued the open batch.
         self.finish_time = 0.0
+        self.allocation = 0  # The first column of its latest one.
         self.unwaited = {"ld": 0, "st": 0}
         self.waited: EventSet = 0
 
@@ -97,11 +98,8 @@ def allocate(d: Decoder) -> None:
     d.ignore("sync|aligned|b32")
     address, count = shared_address(d, 0), d.source(1)
     request = Request(d.site, "shared::cta", 4, writes=True)
-    d.converge()
-    if group == 2:
-        _pair_up(d, "alloc", count)
 
-    def run(warp: Warp, r: Registers) -> None:
+    def reserve(warp: Warp, r: Registers) -> None:
         memory, columns = warp.cta.tensor, of_first_lane(r[count], warp.mask)
         legal = range(32, memory.columns + 1, 32) if exclusive else (32, 64, 128, 256, 512)
         require(columns in legal, f"{columns} columns of tensor memory cannot be allocated")
@@ -109,10 +107,18 @@ def allocate(d: Decoder) -> None:
         column = memory.allocate(columns)
         if column is None:
             warp.sleep(lambda: f"{columns} free columns of tensor memory", memory.sleepers)
-        where = np.array([of_first_lane(address(r), warp.mask)])
-        request.store(warp, where, np.array([[column]], np.uint32).view(np.uint8))
+        warp.unit(TensorCore).allocation = column
 
-    d.emit(run, may_block=True)
+    def report(warp: Warp, r: Registers) -> None:
+        where = np.array([of_first_lane(address(r), warp.mask)])
+        column = np.array([[warp.unit(TensorCore).allocation]], np.uint32)
+        request.store(warp, where, column.view(np.uint8))
+
+    d.converge()
+    d.emit(reserve, may_block=True)
+    if group == 2:
+        _pair_up(d, "alloc", count)
+    d.emit(report)
 
 
 @instruction("tcgen05.dealloc")

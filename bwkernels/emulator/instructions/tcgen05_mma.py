@@ -12,7 +12,7 @@ from bwkernels.emulator.matrices import Operand
 from bwkernels.emulator.mma_shape import Form, MmaShape
 from bwkernels.emulator.ordering import Access, Proxy
 from bwkernels.emulator.tensor_memory import ALL_128_LANES
-from bwkernels.emulator.values import Array, distinct
+from bwkernels.emulator.values import Array, distinct, of_first_lane
 from bwkernels.emulator.warp import Warp
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def _take_form(d: Decoder) -> Form:
     if d.take("block_scale"):
         size = d.take("block16", "block32", "scale_vec::1X", "scale_vec::2X", "scale_vec::4X")
         block = 16 if size in ("block16", "scale_vec::4X") else 32
+    if kind.startswith("mx") != bool(block):
+        raise d.unknown("the block scaling of ")
     return Form(kind, group, bool(d.take("ws")), block, d.symbols.chip.capability)
 
 
@@ -68,32 +70,43 @@ def _from_tensor(cta: "Cta", shape: MmaShape, address: int, access: Access) -> A
 
 
 def _scales(cta: "Cta", shape: MmaShape, side: int, address: int, access: Access) -> Array:
-    """By quarter of the lanes, row and k. Row r is in lane r % 32 and column r // 32 of each."""
+    """The scales of A (side 0) or B (side 1), by quarter of the lanes, row and k.
+
+    Each quarter has its own copy, with row r in lane r % 32 and column r // 32. A row's scales
+    that do not fit in one word go on after the columns of all rows, padded to 128 of them.
+    """
     rows = shape.a.rows if side == 0 else shape.b.rows * shape.form.group // shape.folds
+    address &= (1 << 30) - 1  # CUTLASS keeps the byte's number in the top bits, which are ignored.
+    one_column = side == 0 and shape.a_scales_in_128_lanes
+    columns = 1 if one_column else -(-rows // 32)
+    pitch = 1 if one_column else -(-rows // 128) * 4
     per_row, first = shape.a.k // shape.form.scale_block, shape.scale_bytes[side]
-    require(first % per_row == 0, f"{per_row} scales a row cannot start at byte {first}")
-    columns = -(-rows // 32)
-    words = cta.tensor.data[_cells(cta, shape, address, columns, access)]
-    codes = np.ascontiguousarray(words).view(np.uint8).reshape(4, 32, columns, 4)
-    codes = codes.swapaxes(1, 2).reshape(4, -1, 4)[:, :rows, first : first + per_row]
-    return floats.decode(codes, shape.scale_type).repeat(shape.form.scale_block, axis=2)
+    words = [
+        cta.tensor.data[_cells(cta, shape, address + word * pitch, columns, access)]
+        for word in range(-(-(first + per_row) // 4))
+    ]
+    codes = np.stack(words, axis=-1).view(np.uint8)[..., first : first + per_row]
+    if one_column:
+        codes = np.broadcast_to(codes.reshape(128, per_row), (4, 128, per_row))
+    else:
+        codes = codes.reshape(4, 32, columns, per_row).swapaxes(1, 2).reshape(4, -1, per_row)
+    return floats.decode(codes[:, :rows], shape.scale_type).repeat(shape.form.scale_block, axis=2)
 
 
 def _product(
     cta: "Cta", shape: MmaShape, a: Array, b: Array, scales: list[int], access: Access
 ) -> Array:
     """One CTA's share of the product, indexed as the accumulator is: by lane and column."""
-    b_folds = np.split(b, shape.folds)
-    if not scales:
-        a_folds = np.split(a, shape.folds) if len(a) > shape.a.rows else [a] * shape.folds
-        parts = list(map(matrices.multiply, a_folds, b_folds))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-    a_scales, b_scales = (_scales(cta, shape, i, at, access) for i, at in enumerate(scales))
-    parts = []
+    if shape.folds == 1 and not scales:
+        return matrices.multiply(a, b)
+    factors = [_scales(cta, shape, side, at, access) for side, at in enumerate(scales)]
+    b_folds, parts = b.reshape(shape.folds, -1, b.shape[1]), []
     for quarter in range(4):
         fold, row = divmod(32 * quarter, shape.a.rows)
-        scaled = a[32 * quarter % len(a) :][:32] * a_scales[quarter, row : row + 32]
-        parts.append(matrices.multiply(scaled, b_folds[fold] * b_scales[quarter]))
+        left, right = a[32 * quarter % len(a) :][:32], b_folds[fold]
+        if factors:
+            left, right = left * factors[0][quarter, row : row + 32], right * factors[1][quarter]
+        parts.append(matrices.multiply(left, right))
     return np.concatenate(parts)
 
 
@@ -126,13 +139,12 @@ def mma(d: Decoder) -> None:
             if keeps:
                 _cells(cta, shape, d_at, product.shape[1], read)
             cells = _cells(cta, shape, d_at, product.shape[1], write)
-            previous = cta.tensor.data[cells] if keeps else None
-            cta.tensor.data[cells] = matrices.accumulate(
-                product, previous, shape.d_type, shape.saturates
-            )
+            if keeps:
+                product += matrices.from_accumulator(cta.tensor.data[cells], shape.d_type)
+            cta.tensor.data[cells] = matrices.to_accumulator(product, shape.d_type, shape.saturates)
 
     def run(warp: Warp, r: Registers) -> None:
-        if any(np.any(r[slot]) for slot in set(disabled)):
+        if any(of_first_lane(r[slot], warp.mask) for slot in disabled):
             raise d.unknown("output masks or a scaled accumulator, as in ")
         operands = [r[bits_slot], r[b_slot], *[address(r) for address in addresses]]
         for values, lanes in distinct(operands, warp.mask):

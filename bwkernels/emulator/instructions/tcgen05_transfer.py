@@ -64,6 +64,7 @@ def transfer(d: Decoder) -> None:
 
     def store(warp: Warp, r: Registers) -> None:
         cells, words = window(warp, r), stack([r[slot] for slot in slots], np.uint32).T
+        warp.clock.feed_tensor_core()
         cells[lanes, columns] = words & 0xFFFF if packed else words
         if packed:
             cells[lanes, columns + 1] = words >> 16

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def _matrix_to_registers(matrix: Array) -> list[Array]:
     return list(np.ascontiguousarray(fragments).view(np.uint32).T.astype(np.int64, order="C"))
 
 
-def _accumulator(pipeline: _Pipeline, values: list[Value], type_name: str) -> Accumulator:
+def _accumulator(pipeline: _Pipeline, values: Sequence[Value], type_name: str) -> Accumulator:
     """The accumulator that these registers are already part of, or a new one made from them."""
     first = values[0]
     if isinstance(first, InFlight) and _same(values, first.accumulator.markers):
@@ -54,11 +55,12 @@ def _accumulator(pipeline: _Pipeline, values: list[Value], type_name: str) -> Ac
     if not pipeline.fenced and not _same(values, pipeline.untouched.get(id(first), [])):
         raise Finding("race", "no wgmma.fence lies between other uses of the registers and wgmma")
     fragments = stack(values, np.uint32).view(np.uint16 if type_name == "f16" else np.uint32)
-    pipeline.in_flight.append(Accumulator(_fragments_to_matrix(fragments, 2), len(values)))
+    matrix = matrices.from_accumulator(_fragments_to_matrix(fragments, 2), type_name)
+    pipeline.in_flight.append(Accumulator(matrix.astype(np.float64), type_name, len(values)))
     return pipeline.in_flight[-1]
 
 
-def _same(these: list[Value], those: list[Value]) -> bool:
+def _same(these: Sequence[Value], those: Sequence[Value]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
@@ -77,29 +79,34 @@ def mma(d: Decoder) -> None:
     a_parts = [Operand(16, k, a_type, bool(transposed[0]), 16 * warp) for warp in range(4)]
     b_operand, gather = Operand(n, k, b_type, bool(transposed[1])), operator.itemgetter(*slots)
     legal = n in range(8, 257, 8) and k * b_operand.bits == 256
-    # The ISA lists integer shapes in steps of 16 above 32.
     legal &= d_type != "s32" or n <= 32 or n % 16 == 0
 
-    def read(warp: Warp, descriptor: Value, operand: Operand, access: Access) -> Array:
-        decoded = matrices.wgmma_descriptor(of_first_lane(descriptor, warp.mask))
-        return matrices.read_operand(warp.cta.shared, decoded, operand, access)
+    def descriptor(warp: Warp, value: Value) -> matrices.Descriptor:
+        return matrices.wgmma_descriptor(of_first_lane(value, warp.mask))
 
     def run(warp: Warp, r: Registers) -> None:
         require(legal, "wgmma has no such shape")
         pipeline: _Pipeline = warp.unit(_Pipeline)
         access = Access(warp, d.site, pipeline.event(pipeline.committed), Proxy.ASYNC, False)
         warp.cta.must_outlive(access)
+        shared = warp.cta.shared
         if from_registers:
+            warp.clock.feed_tensor_core()
             fragments = stack([r[slot] for slot in a_slots], np.uint32)
             words = np.ascontiguousarray(_fragments_to_matrix(fragments, 1))
             a = matrices.decode_elements(words.view(np.uint8), a_type)
         else:
-            a = read(warp, r[a_slots[0]], a_parts[warp.index % 4], access)
-        product = matrices.multiply(a if sign > 0 else -a, read(warp, r[b_slot], b_operand, access))
-        values = list(gather(r))
+            a_at = descriptor(warp, r[a_slots[0]])
+            a = matrices.read_operand(shared, a_at, a_parts[warp.index % 4], access)
+        b = matrices.read_common_operand(shared, descriptor(warp, r[b_slot]), b_operand, access)
+        product, values = matrices.multiply(a if sign > 0 else -a, b), gather(r)
         accumulator = _accumulator(pipeline, values, d_type)
-        previous = accumulator.matrix if r[keep] & warp.mask else None
-        accumulator.matrix = matrices.accumulate(product, previous, d_type, saturate)
+        if r[keep] & warp.mask:
+            product += accumulator.matrix
+        if saturate or d_type == "f16":  # Otherwise one rounding, on delivery, will do.
+            rounded = matrices.to_accumulator(product, d_type, saturate)
+            product = matrices.from_accumulator(rounded, d_type)
+        accumulator.matrix = product
         accumulator.group = pipeline.committed
         if values[0] is not accumulator.markers[0]:
             accumulator.slots.update(slots)
@@ -155,7 +162,8 @@ def wait_group(d: Decoder) -> None:
 
 def _deliver(warp: Warp, pipeline: _Pipeline, accumulator: Accumulator) -> None:
     """Put the results wherever their markers are: the compiler moves them between registers."""
-    results, r = _matrix_to_registers(accumulator.matrix), warp.registers
+    bits = matrices.to_accumulator(accumulator.matrix, accumulator.type_name, saturate=False)
+    results, r = _matrix_to_registers(bits), warp.registers
     for slot in warp.grid.program.reached_by_moves(frozenset(accumulator.slots)):
         if isinstance(r[slot], InFlight) and r[slot].accumulator is accumulator:
             r[slot] = results[r[slot].index]

@@ -1,0 +1,170 @@
+"""Kernels proven on hardware must give exact results, with no findings at the default level."""
+
+import pytest
+import torch
+
+from bwkernels.emulator import KernelFault, emulate
+from tests.emulator import outside
+from tests.emulator.outside import integers
+
+# They use names that the DSL has deprecated.
+pytestmark = [pytest.mark.needs_dsl, pytest.mark.filterwarnings("ignore")]
+
+M, N, K = 528, 400, 464  # Ragged in every tile, with more K tiles than stages.
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def check_exact(arch, call, d, expected, seeds=(0, 1)):
+    """Returns the launches."""
+    launches = []
+    for seed in seeds:
+        d.fill_(-99)
+        with emulate(arch, seed=seed) as run:
+            call()
+        assert torch.equal(d, expected.to(d.dtype))
+        launches += run.launches
+    return launches
+
+
+def ran(launches, *parts):
+    return any(all(part in opcode for part in parts) for opcode in launches[0].opcodes)
+
+
+def operands(a_type, b_type, d_type, a_major="k", b_major="k"):
+    """(L, M, K), (L, K, N), (L, M, N) and their product."""
+    a = integers(1, M, K, dtype=a_type, transposed=a_major == "m")
+    b = integers(1, K, N, dtype=b_type, transposed=b_major == "k")
+    return a, b, torch.empty(1, M, N, dtype=d_type), a.double() @ b.double()
+
+
+@pytest.mark.parametrize(
+    ("tile", "cluster", "majors"), [((256, 256), (2, 2), "kn"), ((128, 128), (2, 1), "mk")]
+)
+def test_quack_on_blackwell(tile, cluster, majors):
+    a, b, d, expected = operands(*[torch.bfloat16] * 3, *majors)
+    gemm = outside.quack("sm_100a", tile, cluster, *majors)
+    launches = check_exact("sm_100a", lambda: gemm(a, b.mT, d), d, expected)
+    assert ran(launches, "tcgen05.mma", "cta_group::2")
+    assert ran(launches, "cp.async.bulk.tensor", "multicast") == (cluster[1] > 1)
+    assert sum(launch.stolen for launch in launches) > 0
+
+
+def test_strict_rejects_what_proven_kernels_skip():
+    a, b, d, _ = operands(*[torch.bfloat16] * 3, "k", "n")
+    gemm = outside.quack("sm_100a", (256, 256), (2, 2), "k", "n")
+    with emulate(strict=True), pytest.raises(KernelFault, match="cluster scope"):
+        gemm(a, b.mT, d)
+
+
+def test_quack_on_hopper():
+    a, b, d, expected = operands(*[torch.bfloat16] * 3, "m", "n")
+    gemm = outside.quack("sm_90a", (128, 128), (1, 2), "m", "n", pingpong=True)
+    launches = check_exact("sm_90a", lambda: gemm(a, b.mT, d), d, expected)
+    assert ran(launches, "wgmma.mma_async")
+    assert ran(launches, "cp.async.bulk.tensor", "multicast")
+
+
+@pytest.mark.parametrize(
+    ("types", "majors", "tile", "cluster", "options", "kind"),
+    [
+        ([torch.float16] * 3, "mk", (256, 128), (4, 2), {"pair": True}, "f16"),
+        ([torch.float32] * 3, "mn", (64, 128), (1, 1), {"pair": False}, "tf32"),
+        (
+            (E4M3, E4M3, torch.float16),
+            "kn",
+            (128, 128),
+            (1, 2),
+            {"pair": False, "accumulator": torch.float16},
+            "f8f6f4",
+        ),
+        (
+            (torch.int8, torch.int8, torch.int32),
+            "mk",
+            (256, 256),
+            (2, 1),
+            {"pair": True, "accumulator": torch.int32},
+            "i8",
+        ),
+    ],
+)
+def test_nvidia_on_blackwell(types, majors, tile, cluster, options, kind):
+    a, b, d, expected = operands(*types, *majors)
+    gemm = outside.nvidia_blackwell(a, b, d, tile, cluster, **options)
+    launches = check_exact("sm_100a", lambda: gemm(a, b, d), d, expected)
+    assert ran(launches, "tcgen05.mma", f"kind::{kind}")
+    assert sum(launch.stolen for launch in launches) > 0
+
+
+@pytest.mark.parametrize(
+    ("types", "accumulator", "opcode"),
+    [
+        ((E4M3, E5M2, torch.float16), torch.float16, "f16.e4m3.e5m2"),
+        ((torch.int8, torch.int8, torch.int32), torch.int32, "s32.s8.s8"),
+    ],
+)
+def test_nvidia_on_hopper(types, accumulator, opcode):
+    a, b, d, expected = operands(*types)
+    gemm = outside.nvidia_hopper(a, b, d, (128, 128), (2, 1), accumulator)
+    assert ran(check_exact("sm_90a", lambda: gemm(a, b, d), d, expected), "wgmma", opcode)
+
+
+@pytest.mark.parametrize(
+    ("tile", "cluster", "pair"), [((128, 128, 64), (1, 1), False), ((256, 128, 64), (2, 1), True)]
+)
+def test_nvidia_mixed_input_takes_a_from_tensor_memory(tile, cluster, pair):
+    a, b, d, expected = operands(torch.int8, torch.bfloat16, torch.bfloat16)
+    gemm = outside.nvidia_mixed_input(a, b, d, tile, cluster, pair=pair)
+    assert ran(check_exact("sm_100a", lambda: gemm(a, b, d), d, expected, [0]), "tcgen05.st")
+
+
+def test_nvidia_on_rubin_with_the_longer_k():
+    a, b, d, expected = operands(E4M3, E5M2, torch.float32, "m", "k")
+    tensors = [tensor.permute(1, 2, 0) for tensor in (a, b.mT, d)]
+    gemm = outside.nvidia_rubin(*tensors, (256, 128, 128), (256, 128, 64), (2, 2))
+    assert ran(check_exact("sm_107a", lambda: gemm(*tensors), d, expected), "kind::f8f6f4")
+
+
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# The codes of 0.5, 1 and 2.
+SCALE_CODES = {
+    "Float8E8M0FNU": (126, 127, 128),
+    "Float8E4M3FN": (0x30, 0x38, 0x40),
+    "FloatNV8E5M3FNU": (0x70, 0x78, 0x80),
+}
+
+
+def block_scaled_operand(rows, k, type_name, scale_type, block):
+    """Its bytes, its scales as cuBLAS lays them out, and its values."""
+    generator = torch.Generator().manual_seed(rows)
+    codes = torch.randint(16, (rows, k), generator=generator, dtype=torch.uint8)
+    values = FP4_VALUES[codes.long()]
+    data = codes[:, ::2] | codes[:, 1::2] << 4 if type_name == "Float4E2M1FN" else values.to(E4M3)
+    picks = torch.randint(3, (-(-rows // 256) * 256, k // block), generator=generator)
+    scales = torch.tensor(SCALE_CODES[scale_type], dtype=torch.uint8)[picks]
+    swizzled = scales.view(-1, 4, 32, k // block // 4, 4).permute(0, 3, 2, 1, 4).contiguous()
+    return data, swizzled, values.double() * 2.0 ** (picks[:rows] - 1).repeat_interleave(block, 1)
+
+
+FP8, FP4, E8M0 = "Float8E4M3FN", "Float4E2M1FN", "Float8E8M0FNU"
+
+
+@pytest.mark.parametrize(
+    ("arch", "types", "block", "tile", "cluster", "instruction"),
+    [
+        ("sm_100a", (FP8, FP4, E8M0), 32, (128, 192), (1, 1), None),
+        ("sm_100a", (FP4, FP4, E8M0), 32, (256, 128), (2, 1), None),
+        ("sm_103a", (FP4, FP4, FP8), 16, (256, 128), (2, 2), None),
+        ("sm_107a", (FP8, FP8, E8M0), 32, (128, 128, 128), (1, 1), (128, 128, 64)),
+        ("sm_107a", (FP4, FP4, FP8), 16, (256, 256, 256), (2, 1), (256, 256, 128)),
+        ("sm_107a", (FP4, FP4, "FloatNV8E5M3FNU"), 32, (256, 128, 256), (1, 1), (128, 128, 128)),
+    ],
+)
+def test_nvidia_block_scaled(arch, types, block, tile, cluster, instruction):
+    m, n, k = 512, 384, 512
+    a, a_scales, a_values = block_scaled_operand(m, k, types[0], types[2], block)
+    b, b_scales, b_values = block_scaled_operand(n, k, types[1], types[2], block)
+    d = torch.empty(m, n)
+    gemm = outside.nvidia_block_scaled(arch, types, block, tile, cluster, instruction)
+    tensors = (a, b, a_scales, b_scales, d)
+    launches = check_exact(arch, lambda: gemm(tensors, m, n, k), d, a_values @ b_values.T, [0])
+    assert ran(launches, "tcgen05.mma", "block_scale")
