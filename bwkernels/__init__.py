@@ -8,12 +8,23 @@ from typing import Any
 
 from bwkernels import emulator
 from bwkernels.emulator import emulate
-from bwkernels.gemm.api import explain, gemm  # The function hides the subpackage of that name.
+from bwkernels.gemm.api import explain
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.pytorch.functional import gemm, linear  # `gemm` hides the subpackage of that name.
+from bwkernels.pytorch.modules import replace_linears
 from bwkernels.runtime.targets import precompile
 
 __version__ = "0.1.0"
-__all__ = ["GemmConfig", "emulate", "emulator", "explain", "gemm", "precompile"]
+__all__ = [
+    "GemmConfig",
+    "emulate",
+    "emulator",
+    "explain",
+    "gemm",
+    "linear",
+    "precompile",
+    "replace_linears",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """`gemm` without autograd, and `explain`: tensors -> problem -> configuration -> launch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -40,23 +41,32 @@ def gemm(
 
     A call like an earlier one skips every check and choice, so its key holds all that they read.
     """
+    key: tuple[Any, ...] | None
     try:
-        key: tuple[Any, ...] | None = (
-            _traits(a),
-            _traits(b),
-            bias is None or _traits(bias),
-            c is None or (_traits(c), beta == 0, out is None or c.data_ptr() == out.data_ptr()),
-            out is None or _traits(out),
-            (type(alpha), type(beta), type(use_2cta), type(max_sms), alpha == 1),
-            (use_2cta, activation, out_dtype, batch_invariant, max_sms, config),
+        # `_traits` twice, spelled out: this is most of what a plain call costs in Python.
+        a_at, b_at = a.data_ptr(), b.data_ptr()
+        key = (
+            a.shape, a.stride(), a.dtype, a.device, a_at and a_at & 15 | 16, a.is_neg(),
+            b.shape, b.stride(), b.dtype, b.device, b_at and b_at & 15 | 16, b.is_neg(),
             a.is_cuda or target_for(a.device),
-        )
-        call = _calls.get(key or ())
+            activation, out_dtype, type(alpha), type(beta), alpha == 1,
+        )  # fmt: skip
+        if not (bias is c is out is None):
+            in_place = c is not None and out is not None and c.data_ptr() == out.data_ptr()
+            key += (_traits(bias), _traits(c), _traits(out), beta == 0, in_place)
+        if not (use_2cta is max_sms is config is None and batch_invariant is False):
+            types = type(use_2cta), type(batch_invariant), type(max_sms)  # Since 1 == True == 1.0.
+            key = (key, types, use_2cta, batch_invariant, max_sms, config)
+        call = _calls.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key = call = None  # The checks will say what is wrong.
     if call is None:
         options = activation, out, out_dtype, batch_invariant, max_sms, config
-        call = _prepare(Request(a, b, use_2cta, bias, c, alpha, beta, *options))
+        request = Request(a, b, use_2cta, bias, c, alpha, beta, *options)
+        result = _checked_result(request)
+        if lazy := _lazy_tensors(request):
+            return _gemm_of_lazy(request, lazy)
+        call = _prepare(request, result)
         if len(_calls) >= _MAX_CALLS:
             forget_calls()
         if key is not None:
@@ -69,15 +79,37 @@ def forget_calls() -> None:
     _calls.clear()
 
 
-def _traits(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+def _traits(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
+    if tensor is None:
+        return None
+    address = tensor.data_ptr()
+    alignment = address and address & 15 | 16  # A null pointer is a case of its own.
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
 
 
-def _prepare(request: Request) -> EmptyCall:
-    result = _checked_result(request)
+def _lazy_tensors(request: Request) -> dict[str, str]:
+    """The tensors whose values are not what their memory holds, each with the reason."""
+    lazy = {}
+    for name, tensor in request.tensors().items():
+        if tensor.is_neg():
+            lazy[name] = "its negative bit is set"
+        elif tensor._is_zerotensor():  # Some of PyTorch's gradients are.
+            lazy[name] = "it stands for zeros and has no memory"
+    return lazy
+
+
+def _gemm_of_lazy(request: Request, lazy: Iterable[str]) -> torch.Tensor:
+    given = request.tensors()
+    stored = {name: torch.empty_like(given[name]).copy_(given[name].detach()) for name in lazy}
+    result = gemm(**(request._asdict() | stored))
+    return given["out"].copy_(result) if "out" in stored else result
+
+
+def _prepare(request: Request, result: torch.Tensor) -> EmptyCall:
     target = target_for(request.a.device)
     if target is None or result.numel() == 0:
         return EmptyCall(tuple(result.shape), result.dtype)
+    validation.check_allocated(request)
     problem, copies = describe(request, result)
     choice = heuristics.choose(problem, target.device, request)
     return Call(request, result, problem, copies, choice, target)
@@ -151,8 +183,9 @@ def explain(
         result = one.to(result.dtype)
     problem, copies = describe(request, result)
     choice = heuristics.choose(problem, device, request)
-    reasons = [f"{name} is copied: {copy.reason}" for name, copy in copies.items()]
-    return Plan(choice.config, reasons, choice.spec, (problem, device, request))
+    reasons = {name: copy.reason for name, copy in copies.items()} | _lazy_tensors(request)
+    lines = [f"{name} is copied: {reason}" for name, reason in reasons.items()]
+    return Plan(choice.config, lines, choice.spec, (problem, device, request))
 
 
 def _assumed_device(where: torch.device, arch: str | None, sm_count: int | None) -> Device:

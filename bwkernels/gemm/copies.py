@@ -99,7 +99,7 @@ class Copy:
 
 
 def place_operand(operand: Matrix) -> tuple[Matrix, bool, Copy | None]:
-    """For a (..., rows, K) operand: what the kernel reads, whether that is K-major, and the copy."""
+    """For (..., rows, K): what the kernel reads, whether that is K-major, and the copy."""
     if operand.shape[-1] == 0:
         padded = _padded(dataclasses.replace(operand, shape=(*operand.shape[:-1], 1)))
         return padded, True, Copy("K is 0, so one column of zeros stands in", operand, padded)

@@ -1,4 +1,4 @@
-"""Every check on a call's arguments that does not depend on where its tensors lie in memory."""
+"""Every check on a call's arguments but those for overlap and for the hardware's limits."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -31,11 +31,14 @@ class Request(NamedTuple):
     max_sms: int | None = None
     config: GemmConfig | None = None
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        given = {"a": self.a, "b": self.b, "bias": self.bias, "c": self.c, "out": self.out}
+        return {name: tensor for name, tensor in given.items() if tensor is not None}
+
 
 def check(request: Request) -> tuple[tuple[int, ...], torch.dtype]:
     """Raise what is wrong with the arguments, or return the result's shape and dtype."""
-    _check_tensors(request)
-    _check_options(request)
+    check_types(request)
     shape, dtype = _result_shape(request.a, request.b), _result_dtype(request)
     n = request.b.shape[-1] if request.b.dim() > 1 else 1
     if request.bias is not None and request.bias.shape != (n,):
@@ -47,6 +50,22 @@ def check(request: Request) -> tuple[tuple[int, ...], torch.dtype]:
     if request.out is not None and request.out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(request.out.shape)}")
     return shape, dtype
+
+
+def check_types(request: Request) -> None:
+    """The part of `check` that reads no size, and so leaves no mark on a trace."""
+    _check_tensors(request)
+    _check_options(request)
+
+
+def check_allocated(request: Request) -> None:
+    """Sharded and offloaded parameters keep their shape while their storage is freed."""
+    for name, tensor in request.tensors().items():
+        if tensor.numel() and not tensor.is_meta and not tensor.untyped_storage().data_ptr():
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)} but no memory: its storage must be "
+                "allocated during the call"
+            )
 
 
 def _check_tensors(request: Request) -> None:
@@ -72,9 +91,9 @@ def _check_tensors(request: Request) -> None:
 
 
 def _check_dtype(name: str, dtype: Any, allowed: tuple[torch.dtype, ...]) -> None:
-    if dtype not in allowed:
+    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
         hint = ""
-        if dtype == torch.float32:
+        if dtype is torch.float32:
             hint = " (there is no TF32 path, whatever torch.backends.cuda.matmul.fp32_precision is)"
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}{hint}")
 
@@ -84,6 +103,8 @@ def _check_options(request: Request) -> None:
     check_flag("batch_invariant", request.batch_invariant)
     check_count("max_sms", request.max_sms)
     check_choice("activation", request.activation, ACTIVATIONS)
+    if request.out_dtype is not None:
+        _check_dtype("out_dtype", request.out_dtype, _FLOAT_DTYPES)
     for name, value in (("alpha", request.alpha), ("beta", request.beta)):
         if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
             raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
@@ -93,15 +114,16 @@ def _check_options(request: Request) -> None:
 
 def _result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     def mismatch(problem: str) -> ValueError:
-        return ValueError(f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}: {problem}")
+        return ValueError(
+            f"a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)} are not (..., M, K) "
+            f"and (..., K, N): {problem}"
+        )
 
     if a.dim() == 0 or b.dim() == 0:
         raise mismatch("both need at least one dimension")
     b_depth = b.shape[-2] if b.dim() > 1 else b.shape[0]
     if a.shape[-1] != b_depth:
-        raise mismatch(
-            f"a's K of {a.shape[-1]} differs from b's of {b_depth} (pass w.t() for an (N, K) weight)"
-        )
+        raise mismatch(f"K must be the same in both, but is {a.shape[-1]} and {b_depth}")
     batch = _broadcast(a.shape[:-2], b.shape[:-2])
     if batch is None:
         raise mismatch("their batch dimensions do not broadcast")
@@ -111,15 +133,19 @@ def _result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
 def _result_dtype(request: Request) -> torch.dtype:
     if request.out_dtype is None:
         return request.a.dtype if request.out is None else request.out.dtype
-    _check_dtype("out_dtype", request.out_dtype, _FLOAT_DTYPES)
     if request.out is not None and request.out.dtype != request.out_dtype:
         raise TypeError(f"out has dtype {request.out.dtype}, but out_dtype is {request.out_dtype}")
     return request.out_dtype
 
 
 def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
-    rank = max(len(first), len(second))
-    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second)]
-    if any(x != y and x != 1 and y != 1 for x, y in zip(*padded, strict=True)):
-        return None
-    return tuple(y if x == 1 else x for x, y in zip(*padded, strict=True))
+    """Compares no more sizes than it must: under `torch.compile`, each comparison is a guard."""
+    if len(first) < len(second):
+        first, second = second, first
+    sizes = list(first)
+    for i, size in enumerate(second, len(first) - len(second)):
+        if size != sizes[i] and size != 1:
+            if sizes[i] != 1:
+                return None
+            sizes[i] = size
+    return tuple(sizes)

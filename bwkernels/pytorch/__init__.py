@@ -1,0 +1,1 @@
+"""The kernels as PyTorch sees them: registered operators, gradients, autocast and modules."""
