@@ -9,6 +9,7 @@ from bwkernels.emulator.faults import Finding
 from bwkernels.emulator.mbarrier import Mbarrier
 from bwkernels.emulator.ordering import Access, Event
 from bwkernels.emulator.rendezvous import Rendezvous
+from bwkernels.emulator.session import Dim3
 from bwkernels.emulator.shared_memory import SharedMemory
 from bwkernels.emulator.special import coordinates
 from bwkernels.emulator.tensor_memory import TensorMemory
@@ -21,12 +22,12 @@ if TYPE_CHECKING:
 
 class Cluster:
     def __init__(self, grid: "Grid", index: int, first_sm: int) -> None:
-        self.grid = grid
-        self.position = coordinates(index, grid.clusters)
-        self.first_sm = first_sm
+        self.grid: Grid = grid
+        self.position: Dim3 = coordinates(index, grid.clusters)
+        self.first_sm: int = first_sm
         self.barrier = Rendezvous()
         self.refusal: Event | None = None  # The first cluster launch control request that failed.
-        self.ctas = [Cta(self, rank) for rank in range(math.prod(grid.launch.cluster))]
+        self.ctas: list[Cta] = [Cta(self, rank) for rank in range(math.prod(grid.launch.cluster))]
         self.threads = math.prod(grid.launch.block) * len(self.ctas)  # Not counting exited ones.
         for cta in self.ctas:
             cta.start()
@@ -40,10 +41,10 @@ class Cluster:
 class Cta:
     def __init__(self, cluster: Cluster, rank: int) -> None:
         grid, shape = cluster.grid, cluster.grid.launch.cluster
-        self.cluster = cluster
-        self.rank = rank
+        self.cluster: Cluster = cluster
+        self.rank: int = rank
         axes = zip(cluster.position, shape, coordinates(rank, shape), strict=True)
-        self.position = tuple(outer * size + inner for outer, size, inner in axes)
+        self.position: tuple[int, ...] = tuple(outer * size + inner for outer, size, inner in axes)
         shared_end = grid.program.symbols.dynamic_shared_start + grid.launch.shared_bytes
         self.shared = SharedMemory(f"shared memory of {self}", shared_end)
         self.mbarriers: dict[int, Mbarrier] = {}

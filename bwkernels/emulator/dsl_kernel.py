@@ -14,6 +14,7 @@ import cutlass.torch
 import torch
 from cutlass import cute
 from cutlass.cute import runtime
+from torch.utils.dlpack import from_dlpack
 
 from bwkernels.emulator.kernel import Kernel
 
@@ -84,7 +85,7 @@ def _plain(value: Any) -> Any:
 
 def _as_torch(tensor: Any) -> torch.Tensor:
     if hasattr(tensor, "_tvm_ffi_tensor"):
-        return torch.from_dlpack(tensor._tvm_ffi_tensor)
+        return from_dlpack(tensor._tvm_ffi_tensor)
     dtype, shape, stride = cutlass.torch.dtype(tensor.element_type), tensor.shape, tensor.stride
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     memory = (ctypes.c_uint8 * (span * dtype.itemsize)).from_address(tensor.data_ptr)

@@ -53,7 +53,8 @@ class Region:
         self.start = views[0].start - views[0].start % _WIDEST_ACCESS
         self.end = max(view.end for view in views)
         size = self.end - self.start + -self.end % _WIDEST_ACCESS
-        self.data = np.frombuffer((ctypes.c_uint8 * size).from_address(self.start), np.uint8)
+        memory = (ctypes.c_uint8 * size).from_address(self.start)
+        self.data = np.frombuffer(memoryview(memory), np.uint8)
         self._shadow = Shadow(self.describe, starts_undefined=False)
         # Most tensors are only read, so reads are merely listed until there is a write.
         self._early_reads: list[tuple[Array, int, Access]] | None = []
@@ -115,5 +116,6 @@ def _outside(address: int, length: int, access: Access, nearest: Region | None) 
     hint = f"; it starts at {nearest.describe(address)}" if nearest else ""
     return Finding(
         "memory",
-        f"a {verb} of {length} bytes at {address:#x} is not within the elements of any tensor{hint}",
+        f"a {verb} of {length} bytes at {address:#x} is not within the elements of any tensor"
+        + hint,
     )

@@ -16,7 +16,7 @@ from bwkernels.emulator.global_memory import GlobalMemory, View
 from bwkernels.emulator.ordering import Events
 from bwkernels.emulator.program import Program
 from bwkernels.emulator.scheduler import Scheduler
-from bwkernels.emulator.session import Launch, Run
+from bwkernels.emulator.session import Dim3, Launch, Run
 from bwkernels.emulator.warp import Sleepers, Warp, wake
 
 _FRUITLESS_POLLS = 2000  # With nothing else left to run, this many mean a deadlock.
@@ -44,19 +44,19 @@ def execute(program: Program, launch: Launch, views: Sequence[View], run: Run) -
 
 class Grid:
     def __init__(self, program: Program, launch: Launch, views: Sequence[View], run: Run) -> None:
-        self.program = program
-        self.launch = launch
-        self.run = run
-        self.strict = run.strict
+        self.program: Program = program
+        self.launch: Launch = launch
+        self.run: Run = run
+        self.strict: bool = run.strict
         self.chip = CHIPS[run.arch]
-        self.scheduler = Scheduler(run.seed)
-        self.events = Events()
+        self.scheduler: Scheduler = Scheduler(run.seed)
+        self.events: Events = Events()
         self.memory = GlobalMemory(views)
         self.block_counts: dict[Block, int] = defaultdict(int)
         self.pollers: Sleepers = []  # Lanes that spin on a value in memory.
         self.fruitless_polls = 0
         x, y, z = (n // max(c, 1) for n, c in zip(launch.grid, launch.cluster, strict=True))
-        self.clusters = (x, y, z)
+        self.clusters: Dim3 = (x, y, z)
         self.unlaunched: deque[int] = deque()
         self.resident: list[Cluster] = []
         size = program.symbols.parameter_bytes

@@ -211,8 +211,9 @@ class Clock:
                 if not earlier.writes and self._events.consumed >> event & 1:
                     return None
                 return "no fence.proxy.async lies between the generic and the async proxy"
-        elif proxy is Proxy.TENSOR and self._strict and not self.tensor_fenced >> event & 1:
+        elif proxy is Proxy.TENSOR and self._strict:
             # An acquiring wait is enough for what TMA wrote, but not for other tcgen05 work.
-            if earlier.proxy is Proxy.TENSOR or not self.seen >> event & 1:
+            acquired = earlier.proxy is not Proxy.TENSOR and self.seen >> event & 1
+            if not acquired and not self.tensor_fenced >> event & 1:
                 return "no tcgen05.fence::after_thread_sync follows the wait"
         return None

@@ -16,7 +16,7 @@ OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 
 class Pattern(NamedTuple):
-    """Where an access falls: aligned units of one size. Kernels repeat these, so they are cached."""
+    """Where an access falls: aligned units of one size. They recur, so they are cached."""
 
     units: Array
     start: int
@@ -42,7 +42,7 @@ def lane_pattern(packed_offsets: bytes, size: int) -> Pattern:
 
 
 def swizzle(offsets: Array, span: int, atom: int = 16) -> Array:
-    """Permute the `atom`-byte pieces of each row of `span` bytes, by bits 7 and up of the address."""
+    """Permute the `atom`-byte pieces of each `span` bytes, by bits 7 and up of the address."""
     return offsets ^ (offsets >> 7 & (span // atom - 1)) * atom
 
 

@@ -1,4 +1,4 @@
-"""The tensor memory of one CTA: 128 lanes of 32-bit columns. An address is `lane << 16 | column`."""
+"""A CTA's tensor memory: 128 lanes of 32-bit columns. An address is `lane << 16 | column`."""
 
 from functools import lru_cache
 
@@ -67,6 +67,7 @@ class TensorMemory:
         if ~self._allocated >> column & ((1 << count) - 1):
             raise Finding(
                 "memory",
-                f"columns {column} to {column + count - 1} of the {self.name} are not all allocated",
+                f"columns {column} to {column + count - 1} of the {self.name} "
+                "are not all allocated",
             )
         self.shadow.record(_footprint(lanes, column, count), access)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from bwkernels.emulator.values import ALL_LANES, Value, of_lanes, select, set_bi
 
 if TYPE_CHECKING:
     from bwkernels.emulator.cluster import Cta
+    from bwkernels.emulator.grid import Grid
 
 _BLOCKS_PER_TURN = 24
+_Unit = TypeVar("_Unit")
 
 
 class Blocked(Exception):
@@ -48,15 +50,16 @@ def wake(sleepers: Sleepers) -> None:
 
 class Warp:
     def __init__(self, cta: "Cta", index: int, threads: int) -> None:
-        self.cta = cta
-        self.grid = cta.cluster.grid
-        self.index = index
-        self.alive = self.mask = (1 << threads) - 1
+        self.cta: Cta = cta
+        self.grid: Grid = cta.cluster.grid
+        self.index: int = index
+        self.alive: int = (1 << threads) - 1
+        self.mask: int = self.alive  # The lanes that are running, which are those of `path`.
         self.path = Path(self.grid.program.blocks[0], self.alive)
         self.paths = [self.path]
-        self.clock = Clock(self)
+        self.clock: Clock = Clock(self)
         self.polls: dict[Any, Any] = {}  # What it has polled in vain since it last signalled.
-        self.units: dict[type, Any] = {}
+        self.units: dict[object, Any] = {}
         self.queued = False
         self.pace = self.grid.scheduler.random_pace()
         symbols = self.grid.program.symbols
@@ -70,7 +73,7 @@ class Warp:
     def __str__(self) -> str:
         return f"warp {self.index} of {self.cta}"
 
-    def unit(self, kind: Any) -> Any:
+    def unit(self, kind: Callable[["Warp"], _Unit]) -> _Unit:
         """This warp's instance of the state that one family of instructions keeps."""
         if kind not in self.units:
             self.units[kind] = kind(self)

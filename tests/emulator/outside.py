@@ -1,6 +1,6 @@
-"""GEMM kernels that others wrote and proved on hardware, set up for the emulator.
+"""Kernels that others wrote and proved on hardware, set up for the emulator.
 
-Each builder returns a function that fills `d` with the product of its other arguments.
+Each builder returns a function to call inside `emulate`.
 """
 
 import functools
@@ -66,25 +66,41 @@ def _operators(module):
     return pytest.importorskip(module)
 
 
-@functools.cache
-def quack(arch, tile, cluster, a_major, b_major, **options):
-    """Takes bfloat16 (L, M, K), (L, N, K) and (L, M, N)."""
-    cutlass, _ = _dsl()
+def _quack(module):
+    _dsl()
     if importlib.util.find_spec("triton") is None:
         # Only QuACK's autotuner needs Triton, which torch's CPU build does not bring.
         sys.modules.setdefault("quack.autotuner", mock.MagicMock())
-    utils = pytest.importorskip("quack.gemm_tvm_ffi_utils")
-    classes = importlib.import_module("quack.gemm_default_epi")
+    return pytest.importorskip(f"quack.{module}")
+
+
+def quack_softmax(columns):
+    """Takes two bfloat16 matrices. Long rows are reduced across a cluster."""
+    cutlass, cute = _dsl()
+    rows = cute.runtime.make_fake_compact_tensor(
+        cutlass.BFloat16, (cute.sym_int(), columns), stride_order=(1, 0), assumed_align=16
+    )
+    softmax = _quack("softmax").Softmax(cutlass.BFloat16, columns)
+    return emulator.compile(softmax, rows, rows, _stream(), arch="sm_90a")
+
+
+@functools.cache
+def quack(arch, tile, cluster, a_major, b_major, **options):
+    """Takes bfloat16 (L, M, K), (L, N, K) and (L, M, N). Tiles are dealt dynamically."""
+    cutlass, _ = _dsl()
+    utils = _quack("gemm_tvm_ffi_utils")
+    classes = _quack("gemm_default_epi")
     kind = classes.GemmDefaultSm90 if arch == "sm_90a" else classes.GemmDefaultSm100
     dtype = cutlass.BFloat16
     gemm = kind(cutlass.Float32, dtype, tile, (*cluster, 1), **options)
     tensors = utils.make_fake_gemm_tensors(dtype, dtype, dtype, None, a_major, b_major, "n", None)
-    scheduler = utils.make_fake_scheduler_args(False, False, None)
+    counters = [torch.zeros(1, dtype=torch.int32)] if arch == "sm_90a" else []
+    scheduler = utils.make_fake_scheduler_args(bool(counters), False, None)
     epilogue = gemm.EpilogueArguments()
     kernel = emulator.compile(gemm, *tensors[:4], epilogue, scheduler, None, _stream(), arch=arch)
     no_epilogue = (None,) * len(epilogue)
-    scheduling = utils.make_scheduler_args(CLUSTERS, 8, None)
-    return lambda a, b, d: kernel(a, b, d, None, no_epilogue, scheduling, None)
+    scheduling = utils.make_scheduler_args(CLUSTERS, 8, counters[0] if counters else None)
+    return lambda a, b, d: kernel(a, b, d, None, no_epilogue, scheduling, None, memory=counters)
 
 
 def nvidia_blackwell(a, b, d, tile, cluster, *, pair, accumulator=torch.float32):

@@ -62,6 +62,16 @@ def test_quack_on_hopper():
     launches = check_exact("sm_90a", lambda: gemm(a, b.mT, d), d, expected)
     assert ran(launches, "wgmma.mma_async")
     assert ran(launches, "cp.async.bulk.tensor", "multicast")
+    assert ran(launches, "atom") and ran(launches, "st.async")
+
+
+def test_quack_softmax_across_a_cluster():
+    x = torch.randn(3, 32768).bfloat16()
+    result = torch.full_like(x, torch.nan)
+    with emulate("sm_90a") as run:
+        outside.quack_softmax(x.shape[1])(x, result)
+    torch.testing.assert_close(result, x.softmax(1), atol=0, rtol=2**-7)
+    assert ran(run.launches, "cp.async.c") and ran(run.launches, "st.async")
 
 
 @pytest.mark.parametrize(
@@ -124,11 +134,18 @@ def test_nvidia_on_rubin_with_the_longer_k():
     assert ran(check_exact("sm_107a", lambda: gemm(*tensors), d, expected), "kind::f8f6f4")
 
 
-FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FP8, FP6, FP4, E8M0 = "Float8E4M3FN", "Float6E3M2FN", "Float4E2M1FN", "Float8E8M0FNU"
+MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+# For each type, its width and the codes of those magnitudes.
+ELEMENT_CODES = {
+    FP4: (4, range(8)),
+    FP6: (6, (0, 8, 12, 14, 16, 18, 20, 22)),
+    FP8: (8, (0, 0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C)),
+}
 # The codes of 0.5, 1 and 2.
 SCALE_CODES = {
-    "Float8E8M0FNU": (126, 127, 128),
-    "Float8E4M3FN": (0x30, 0x38, 0x40),
+    E8M0: (126, 127, 128),
+    FP8: (0x30, 0x38, 0x40),
     "FloatNV8E5M3FNU": (0x70, 0x78, 0x80),
 }
 
@@ -136,25 +153,25 @@ SCALE_CODES = {
 def block_scaled_operand(rows, k, type_name, scale_type, block):
     """Its bytes, its scales as cuBLAS lays them out, and its values."""
     generator = torch.Generator().manual_seed(rows)
-    codes = torch.randint(16, (rows, k), generator=generator, dtype=torch.uint8)
-    values = FP4_VALUES[codes.long()]
-    data = codes[:, ::2] | codes[:, 1::2] << 4 if type_name == "Float4E2M1FN" else values.to(E4M3)
+    width, codes = ELEMENT_CODES[type_name]
+    which, sign = (torch.randint(count, (rows, k), generator=generator) for count in (8, 2))
+    values = MAGNITUDES[which] * (1 - 2 * sign)
+    stream = (torch.tensor(codes)[which] | sign << width - 1)[..., None] >> torch.arange(width) & 1
+    data = (stream.view(rows, -1, 8) << torch.arange(8)).sum(-1).to(torch.uint8)
     picks = torch.randint(3, (-(-rows // 256) * 256, k // block), generator=generator)
     scales = torch.tensor(SCALE_CODES[scale_type], dtype=torch.uint8)[picks]
     swizzled = scales.view(-1, 4, 32, k // block // 4, 4).permute(0, 3, 2, 1, 4).contiguous()
     return data, swizzled, values.double() * 2.0 ** (picks[:rows] - 1).repeat_interleave(block, 1)
 
 
-FP8, FP4, E8M0 = "Float8E4M3FN", "Float4E2M1FN", "Float8E8M0FNU"
-
-
 @pytest.mark.parametrize(
     ("arch", "types", "block", "tile", "cluster", "instruction"),
     [
         ("sm_100a", (FP8, FP4, E8M0), 32, (128, 192), (1, 1), None),
+        ("sm_100a", (FP6, FP6, E8M0), 32, (256, 64), (2, 1), None),
         ("sm_100a", (FP4, FP4, E8M0), 32, (256, 128), (2, 1), None),
         ("sm_103a", (FP4, FP4, FP8), 16, (256, 128), (2, 2), None),
-        ("sm_107a", (FP8, FP8, E8M0), 32, (128, 128, 128), (1, 1), (128, 128, 64)),
+        ("sm_107a", (FP8, FP4, E8M0), 32, (128, 128, 128), (1, 1), (128, 128, 64)),
         ("sm_107a", (FP4, FP4, FP8), 16, (256, 256, 256), (2, 1), (256, 256, 128)),
         ("sm_107a", (FP4, FP4, "FloatNV8E5M3FNU"), 32, (256, 128, 256), (1, 1), (128, 128, 128)),
     ],

@@ -321,7 +321,7 @@ def test_rubin_has_more_shared_memory_and_a_multicast_arrive():
     {wait(0, 0, RELAXED)}
     """
     run_ptx(body, cluster=4, shared=334848, arch="sm_107a", strict=True)
-    with pytest.raises(KernelFault, match="deadlock|exit"):
+    with pytest.raises(KernelFault, match=r"deadlock|exit"):
         run_ptx(body, cluster=4, arch="sm_107a", rewrite=replacing(", 15;", ", 7;"))
     with pytest.raises(NotImplementedError, match="sm_100a lacks"):
         run_ptx(body, cluster=4)
@@ -332,7 +332,7 @@ def test_the_gaps_in_a_strided_view_are_out_of_bounds(column):
     whole = torch.zeros(4, 8, dtype=torch.int32)
     run_ptx("st.global.u32 [g0+52], 1;", whole[:, :6])
     for access in ("st.global.u32 [g0+{}], 1;", "ld.global.u32 r0, [g0+{}];"):
-        with pytest.raises(KernelFault, match="memory: .* not within the elements"):
+        with pytest.raises(KernelFault, match=r"memory: .* not within the elements"):
             run_ptx(access.format(32 + 4 * column), whole[:, :6])
     assert whole.nonzero().tolist() == [[1, 5]]
 

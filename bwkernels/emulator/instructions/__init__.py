@@ -1,6 +1,7 @@
 """What each PTX instruction does: one module a family. Importing a module registers its opcodes."""
 
 from bwkernels.emulator.instructions import (  # noqa: F401
+    async_copy,
     atomics,
     barriers,
     bulk_copy,

@@ -1,5 +1,7 @@
 """Conversions between number types."""
 
+from functools import partial
+
 import numpy as np
 
 from bwkernels.emulator import floats
@@ -70,7 +72,7 @@ def _to_float(d: Decoder, target: str, source: str) -> Function:
     rounding = d.take("rn", "rz", "rm", "rp", "rna") or "rn"
     finite, flushes = bool(d.take("satfinite")), d.take("ftz")
     limit = {"sat": saturate, "relu": relu, "": None}[d.take("sat", "relu")]
-    read = _integer_reader(source) if _is_integer(source) else lambda a: floats.decode(a, source)
+    read = _integer_reader(source) if _is_integer(source) else partial(floats.decode, name=source)
     if (target, source, rounding) == ("bf16", "f32", "rn") and not (finite or flushes or limit):
         return _float32_to_bfloat16
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -84,12 +85,13 @@ def shuffle(d: Decoder) -> None:
 
 @instruction("vote.sync")
 def vote(d: Decoder) -> None:
-    outcome = {
+    outcomes: dict[str, Callable[[int, int], int]] = {
         "all": lambda votes, team: as_mask(votes == team),
         "any": lambda votes, team: as_mask(votes),
         "uni": lambda votes, team: as_mask(votes in (0, team)),
         "ballot": lambda votes, team: votes,
-    }[d.take("all", "any", "uni", "ballot")]
+    }
+    outcome = outcomes[d.take(*outcomes)]
     is_predicate = d.take_type() == "pred"
     d.converge(d.operands[2])
     predicate, members, target = d.source(1, "pred"), d.source(2), d.target(0)

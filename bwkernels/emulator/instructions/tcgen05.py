@@ -161,7 +161,7 @@ def commit(d: Decoder) -> None:
     address, ctas = shared_address(d, 0), d.source(1 if multicast else "0")
 
     def run(warp: Warp, r: Registers) -> None:
-        core: TensorCore = warp.unit(TensorCore)
+        core = warp.unit(TensorCore)
         core.commit(warp.mask)
         for (at, mask), lanes in distinct([address(r), r[ctas]], warp.mask):
             targets = mbarrier.in_ctas(warp, at, mask) if multicast else [at]
@@ -197,7 +197,7 @@ def wait(d: Decoder) -> None:
     kind = "ld" if "::ld" in d.name else "st"
 
     def run(warp: Warp, r: Registers) -> None:
-        core: TensorCore = warp.unit(TensorCore)
+        core = warp.unit(TensorCore)
         core.waited |= core.unwaited[kind]
         warp.clock.tensor_own |= core.unwaited[kind]
         core.unwaited[kind] = 0

@@ -86,7 +86,7 @@ def mma(d: Decoder) -> None:
 
     def run(warp: Warp, r: Registers) -> None:
         require(legal, "wgmma has no such shape")
-        pipeline: _Pipeline = warp.unit(_Pipeline)
+        pipeline = warp.unit(_Pipeline)
         access = Access(warp, d.site, pipeline.event(pipeline.committed), Proxy.ASYNC, False)
         warp.cta.must_outlive(access)
         shared = warp.cta.shared
@@ -143,7 +143,7 @@ def wait_group(d: Decoder) -> None:
     pending = int(d.operands[0], 0)
 
     def run(warp: Warp, r: Registers) -> None:
-        pipeline: _Pipeline = warp.unit(_Pipeline)
+        pipeline = warp.unit(_Pipeline)
         due = pipeline.committed - pending
         for other in pipeline.warps:
             if other.unit(_Pipeline).committed < due:
