@@ -72,7 +72,7 @@ class Access:
     strong: bool = False  # Atomic, relaxed or volatile: two such accesses do not race.
 
     def follows(self, earlier: "Access") -> bool:
-        return self.warp.clock.missing_order(earlier, self.proxy) is None
+        return self.warp.clock.missing_order(earlier, self) is None
 
     def __str__(self) -> str:
         return f"{self.warp}, {self.site}"
@@ -119,8 +119,10 @@ class Clock:
         self.offered: EventSet = 0
         # Heard before the last tcgen05.fence::after_thread_sync.
         self.tensor_fenced: EventSet = 0
-        # Its own tcgen05 operations that the one being issued cannot overtake.
-        self.tensor_own: EventSet = 0
+        # Its own tcgen05 loads and stores that it has waited for.
+        self.tensor_waited: EventSet = 0
+        # Its own MMAs, copies and commits, which run in the order of their issue.
+        self.tensor_pipeline: EventSet = 0
         self.mbarrier_inits: EventSet = 0
         self.remote: EventSet = 0  # Its own accesses to the shared memory of other CTAs.
         # By scope: what fences have released for later relaxed signals to carry, and what
@@ -189,31 +191,50 @@ class Clock:
         if not self._strict and Space.SHARED in self._open:
             self._events.consumed |= 1 << self._open.pop(Space.SHARED)
 
-    def missing_order(self, earlier: Access, proxy: Proxy) -> str | None:
-        """Why an access made now through `proxy` is not ordered after `earlier`; None if it is."""
+    def missing_order(self, earlier: Access, access: Access) -> str | None:
+        """Why `access`, made now, is not ordered after `earlier`; None if it is."""
         event = earlier.event
-        if proxy is Proxy.TENSOR and self.tensor_own >> event & 1:
-            return None
+        if access.proxy is Proxy.TENSOR and earlier.proxy is Proxy.TENSOR:
+            pipelined = self.tensor_pipeline >> event & self.tensor_pipeline >> access.event
+            if (pipelined | self.tensor_waited >> event) & 1:
+                return None
         if not self.heard >> event & 1:
-            if earlier.proxy is Proxy.GENERIC:
-                return "nothing orders them"
-            if earlier.proxy is Proxy.TENSOR and self._strict:
-                return (
-                    "nothing waits for the earlier one to complete (tcgen05.commit, or "
-                    "tcgen05.wait and then tcgen05.fence::before_thread_sync)"
-                )
-            return "nothing waits for the earlier, asynchronous one to complete"
-        if earlier.proxy is Proxy.GENERIC or (proxy is Proxy.GENERIC and earlier.writes):
-            if not self.seen >> event & 1:
-                return "the signals between them lack a release or an acquire of enough scope"
-            crosses = earlier.proxy is Proxy.GENERIC and proxy is not Proxy.GENERIC
-            if crosses and not self.proxied >> event & 1:
-                if not earlier.writes and self._events.consumed >> event & 1:
-                    return None
-                return "no fence.proxy.async lies between the generic and the async proxy"
-        elif proxy is Proxy.TENSOR and self._strict:
-            # An acquiring wait is enough for what TMA wrote, but not for other tcgen05 work.
-            acquired = earlier.proxy is not Proxy.TENSOR and self.seen >> event & 1
-            if not acquired and not self.tensor_fenced >> event & 1:
-                return "no tcgen05.fence::after_thread_sync follows the wait"
+            return self._why_not_heard(earlier)
+        if earlier.proxy is Proxy.GENERIC:
+            return self._missing_acquire(earlier) or self._missing_proxy_fence(earlier, access)
+        if access.proxy is Proxy.TENSOR:
+            return self._missing_tensor_fence(earlier)
+        # A finished read needs nothing more, nor does a write that is asynchronously replaced.
+        if earlier.writes and (access.proxy is Proxy.GENERIC or not access.writes):
+            return self._missing_acquire(earlier)
         return None
+
+    def _why_not_heard(self, earlier: Access) -> str:
+        if earlier.proxy is Proxy.GENERIC:
+            return "nothing orders them"
+        if earlier.proxy is Proxy.TENSOR and self._strict:
+            return (
+                "nothing waits for the earlier one to complete (tcgen05.commit, or "
+                "tcgen05.wait and then tcgen05.fence::before_thread_sync)"
+            )
+        return "nothing waits for the earlier, asynchronous one to complete"
+
+    def _missing_acquire(self, earlier: Access) -> str | None:
+        if self.seen >> earlier.event & 1:
+            return None
+        return "the signals between them lack a release or an acquire of enough scope"
+
+    def _missing_proxy_fence(self, earlier: Access, access: Access) -> str | None:
+        if access.proxy is Proxy.GENERIC or self.proxied >> earlier.event & 1:
+            return None
+        if not earlier.writes and self._events.consumed >> earlier.event & 1:
+            return None
+        return "no fence.proxy.async lies between the generic and the async proxy"
+
+    def _missing_tensor_fence(self, earlier: Access) -> str | None:
+        if not self._strict or self.tensor_fenced >> earlier.event & 1:
+            return None
+        # An acquiring wait is enough for what TMA wrote, but not for other tcgen05 work.
+        if earlier.proxy is not Proxy.TENSOR and self.seen >> earlier.event & 1:
+            return None
+        return "no tcgen05.fence::after_thread_sync follows the wait"

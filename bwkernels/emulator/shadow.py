@@ -96,7 +96,7 @@ class Shadow:
         for bits, earlier in records:
             if earlier in cleared or not bits & mask or (earlier.strong and access.strong):
                 continue
-            reason = access.warp.clock.missing_order(earlier, access.proxy)
+            reason = access.warp.clock.missing_order(earlier, access)
             if reason:
                 raise Finding(
                     "race",

@@ -56,12 +56,14 @@ def test_strict_rejects_what_proven_kernels_skip():
         gemm(a, b.mT, d)
 
 
-def test_quack_on_hopper():
+@pytest.mark.parametrize("option", ["pingpong", "mma_is_rs"])
+def test_quack_on_hopper(option):
     a, b, d, expected = operands(*[torch.bfloat16] * 3, "m", "n")
-    gemm = outside.quack("sm_90a", (128, 128), (1, 2), "m", "n", pingpong=True)
+    gemm = outside.quack("sm_90a", (128, 128), (1, 2), "m", "n", **{option: True})
     launches = check_exact("sm_90a", lambda: gemm(a, b.mT, d), d, expected)
     assert ran(launches, "wgmma.mma_async")
     assert ran(launches, "cp.async.bulk.tensor", "multicast")
+    assert ran(launches, "ldmatrix") == (option == "mma_is_rs")
     assert ran(launches, "atom") and ran(launches, "st.async")
 
 

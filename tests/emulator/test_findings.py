@@ -115,18 +115,25 @@ tcgen05.fence::before_thread_sync;
 cvt.rzi.u32.f32 r4, r4; @p0 st.global.u32 [g1], r4;
 """
 
-WGMMA = """
+# A is ones, stored by the threads. B is loaded by TMA: its first row holds 0, 1, 2, 3 and
+# 32, 33, 34, 35, which as float16 add up to 140 * 2**-24.
+WGMMA = f"""
+@first mbarrier.init.shared.b64 [smem], 1;
 mad.lo.u32 r0, tid, 16, smem; mov.b32 r1, 0x3C003C00;
-st.shared.v4.u32 [r0+1024], {r1, r1, r1, r1};
+st.shared.v4.u32 [r0+1024], {{r1, r1, r1, r1}};
 fence.proxy.async.shared::cta;
 bar.sync 0;
-mov.b64 d0, {0x00080080, 0x10};
+@first mbarrier.arrive.expect_tx.shared.b64 _, [smem], 256;
+@first {LOAD} [smem+256], [g0], 256, [smem];
+{wait(0, 0, RELAXED)}
+{ACQUIRE}
+mov.b64 d0, {{0x00080080, 0x10}}; mov.b64 d1, {{0x00080050, 0x10}};
 wgmma.fence.sync.aligned;
-wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {r4, r5, r6, r7}, d0, d0, 0, 1, 1, 0, 0;
+wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{r4, r5, r6, r7}}, d0, d1, 0, 1, 1, 0, 0;
 wgmma.commit_group.sync.aligned;
 mov.b32 r8, r4;
 wgmma.wait_group.sync.aligned 0;
-cvt.rzi.u32.f32 r8, r8; @first st.global.u32 [g1], r8;
+mul.f32 r8, r8, 16777216.0; cvt.rzi.u32.f32 r8, r8; @first st.global.u32 [g1], r8;
 """
 
 # Counts each tile that it does, and steals until a request fails.
@@ -155,7 +162,7 @@ KERNELS = {
     "hand_over": (HAND_OVER, {"cluster": 2}, [5, 6]),
     "counter": (LAST_ONE_READS, {"ctas": 2}, [2, 7, 7, 14]),
     "pair": (PAIR_MMA, {"threads": 128, "cluster": 2, "shared": 8192}, [16]),
-    "wgmma": (WGMMA, {"threads": 128, "arch": "sm_90a"}, [16]),
+    "wgmma": (WGMMA, {"threads": 128, "arch": "sm_90a"}, [140]),
     "stealing": (STEALING, {"ctas": 32}, [1] * 32),
 }
 
@@ -228,6 +235,14 @@ FAULTS = [
     ("pair", r"\[smem\], 3", "[smem], 7", "protocol", "does not fit a cluster of 2"),
     ("pair", r"\[smem\], 3", "[smem], 1", "deadlock", r"rank 1\)"),
     ("pair", spin(0), "", "race", "tensor memory"),
+    (
+        "pair",
+        "@p0 tcgen05.commit",
+        r"and.pred p1, warp0, cta0; @p1 tcgen05.ld.sync.aligned.32x32b.x1.b32 {r4}, [r2]; \g<0>",
+        "race",
+        r"earlier: warp 0.*tcgen05.mma.*\n.*at: warp 0",
+    ),
+    ("wgmma", ACQUIRE, "", "race", "lack a release or an acquire"),
     ("wgmma", "wgmma.wait_group.*", "", "race", "before wgmma.wait_group"),
     ("wgmma", "wgmma.fence.*", "", "race", "no wgmma.fence"),
     ("wgmma", "fence.proxy.*", "", "race", "no fence.proxy.async"),

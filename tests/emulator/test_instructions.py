@@ -137,6 +137,7 @@ def test_e2m1_rounds_ties_to_even_and_saturates():
         ("div.rn.f32 r0, r1, r2;", torch.div),
         ("ex2.approx.f32 r0, r1;", lambda a, b: a.exp2()),
         ("tanh.approx.f32 r0, r1;", lambda a, b: a.tanh()),
+        ("slct.f32.f32 r0, r1, r2, r2;", lambda a, b: a.where(b >= 0, b)),
         ("max.f32 r0, r1, r2;", torch.fmax),
         ("max.NaN.f32 r0, r1, r2;", torch.maximum),
         ("setp.ltu.f32 p0, r1, r2; selp.b32 r0, r1, r2, p0;", lambda a, b: b.where(a >= b, a)),

@@ -62,8 +62,15 @@ def choose(d: Decoder) -> None:
     d.compute(lambda a, b, mask: select(mask, a, b), type_name, type_name, "pred")
 
 
-def _comparison(d: Decoder, type_name: str) -> Function:
-    relation = d.take_matching("(eq|ne|lt|le|gt|ge)u?|lo|ls|hi|hs|num|nan")
+@instruction("slct")
+def choose_by_sign(d: Decoder) -> None:
+    type_name, sign_type = d.take_type(), d.take_type()
+    at_least = _comparison(d, sign_type, "ge")
+    d.compute(lambda a, b, c: select(at_least(c, 0), a, b), type_name, type_name, sign_type)
+
+
+def _comparison(d: Decoder, type_name: str, relation: str = "") -> Function:
+    relation = relation or d.take_matching("(eq|ne|lt|le|gt|ge)u?|lo|ls|hi|hs|num|nan")
     if "f" not in type_name:
         number, holds = as_number(type_name), _RELATIONS[relation]
         if relation in ("eq", "ne"):

@@ -8,7 +8,7 @@ from bwkernels.emulator import mbarrier
 from bwkernels.emulator.addressing import Request, shared_address, take_space
 from bwkernels.emulator.decoder import Decoder, Registers, instruction
 from bwkernels.emulator.faults import require
-from bwkernels.emulator.ordering import Access, Event, EventSet, Proxy, Space
+from bwkernels.emulator.ordering import Access, Event, Proxy, Space
 from bwkernels.emulator.parser import Instruction
 from bwkernels.emulator.values import distinct, of_first_lane
 from bwkernels.emulator.warp import Warp, wake
@@ -25,19 +25,16 @@ class TensorCore:
     def __init__(self, warp: Warp) -> None:
         self._warp = warp
         self._batch: Event | None = None  # The MMAs and copies since the last commit.
-        self.issued: EventSet = 0  # All MMAs and copies. They run in the order of their issue.
         self.issuers = 0  # The lanes that issued the open batch.
         self.finish_time = 0.0
         self.allocation = 0  # The first column of its latest one.
         self.unwaited = {"ld": 0, "st": 0}
-        self.waited: EventSet = 0
 
     def pipelined(self) -> Event:
         """The event of an MMA or a copy issued now."""
         if self._batch is None:
             self._batch = self._warp.grid.events.new(Space.SHARED)
-            self.issued |= 1 << self._batch
-            self._warp.clock.tensor_own |= 1 << self._batch
+            self._warp.clock.tensor_pipeline |= 1 << self._batch
         self.issuers |= self._warp.mask
         return self._batch
 
@@ -129,7 +126,7 @@ def deallocate(d: Decoder) -> None:
 
     def run(warp: Warp, r: Registers) -> None:
         column, columns = (of_first_lane(r[slot], warp.mask) for slot in (address, count))
-        over = warp.clock.heard | warp.unit(TensorCore).waited
+        over = warp.clock.heard | warp.clock.tensor_waited
         for cta in group_ctas(warp, group):
             cta.tensor.check_unused(column, columns, over)
         warp.cta.tensor.free(column, columns)
@@ -173,8 +170,8 @@ def commit(d: Decoder) -> None:
 def _signal(warp: Warp, site: Instruction, core: TensorCore, targets: list[int]) -> None:
     """A commit follows all of the warp's earlier operations, its earlier commits included."""
     access = Access(warp, site, warp.grid.events.new(), Proxy.TENSOR, writes=True)
-    core.issued |= 1 << access.event
-    message = warp.clock.completion(core.issued | core.waited)
+    warp.clock.tensor_pipeline |= 1 << access.event
+    message = warp.clock.completion(warp.clock.tensor_pipeline | warp.clock.tensor_waited)
     core.finish_time = max(core.finish_time, warp.grid.scheduler.soon(warp.cta.mma_pace))
     for target in targets:
         mbarrier.find(warp, target).signal_later(core.finish_time, access, message, size=None)
@@ -183,7 +180,7 @@ def _signal(warp: Warp, site: Instruction, core: TensorCore, targets: list[int])
 @instruction("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def fence(d: Decoder) -> None:
     def before(warp: Warp, r: Registers) -> None:
-        warp.clock.heard |= warp.unit(TensorCore).waited
+        warp.clock.heard |= warp.clock.tensor_waited
 
     def after(warp: Warp, r: Registers) -> None:
         warp.clock.tensor_fenced = warp.clock.heard
@@ -198,8 +195,7 @@ def wait(d: Decoder) -> None:
 
     def run(warp: Warp, r: Registers) -> None:
         core = warp.unit(TensorCore)
-        core.waited |= core.unwaited[kind]
-        warp.clock.tensor_own |= core.unwaited[kind]
+        warp.clock.tensor_waited |= core.unwaited[kind]
         core.unwaited[kind] = 0
 
     d.needs(*BLACKWELL)
