@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from bwkernels.emulator.chips import Chip
 from bwkernels.emulator.parser import Entry, Instruction, Scope, Variable, split_operands
 from bwkernels.emulator.special import SPECIAL_REGISTERS
-from bwkernels.emulator.values import ALL_LANES, Value, wrap
+from bwkernels.emulator.values import ALL_LANES, Value, per_lane, wrap
 
 if TYPE_CHECKING:
     from bwkernels.emulator.warp import Warp
@@ -170,10 +170,16 @@ class Decoder:
             r[target] = function(r[a])
 
         def binary(warp: "Warp", r: Registers) -> None:
-            r[target] = function(r[a], r[b])
+            try:
+                r[target] = function(r[a], r[b])
+            except OverflowError:
+                general(warp, r)
 
         def general(warp: "Warp", r: Registers) -> None:
-            r[target] = function(*[r[slot] for slot in sources])
+            try:
+                r[target] = function(*[r[slot] for slot in sources])
+            except OverflowError:  # A Python int outgrew 64 bits and met an array. Arrays wrap.
+                r[target] = function(*[per_lane(r[slot]) for slot in sources])
 
         self.emit({1: unary, 2: binary}.get(len(sources), general))
 

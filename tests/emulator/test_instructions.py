@@ -60,6 +60,8 @@ INTEGER_CASES = {
     "prmt.b32 r0, r1, r2, 0xB740;": lambda a, b: (
         a & 255 | (b & 255) << 8 | b >> 24 << 16 | (a >> 31) * 255 << 24
     ),
+    "and.b32 r3, r2, 7; prmt.b32 r0, 0, r1, r3;": lambda a, b: a << 32 >> b % 8 * 8 & 255,
+    f"cvt.u64.u32 d1, r2; mad.wide.u32 d0, r1, r1, d1; {HIGH}": lambda a, b: a * a + b >> 32,
     "cvt.s32.s8 r0, r1;": lambda a, b: (a & 255 ^ 128) - 128,
     "cvt.sat.u8.s32 r0, r1;": lambda a, b: min(max(s32(a), 0), 255),
     "cvt.pack.sat.s8.s32.b32 r0, r1, r2, 0;": lambda a, b: (
@@ -83,6 +85,15 @@ def test_integer_instructions_with_values_that_differ_by_lane_and_that_do_not(bo
     ]
     run_ptx("".join(uniform), out)
     assert out.tolist() == expected
+
+
+@pytest.mark.parametrize("body", INTEGER_CASES)
+def test_integer_instructions_with_one_operand_that_differs_by_lane(body):
+    function, top = INTEGER_CASES[body], EDGES[-1]
+    first = apply(f"mov.b32 r2, {top}; {body}", EDGES)
+    assert first.tolist() == [function(a, top) % 2**32 for a in EDGES]
+    second = apply(f"mov.b32 r1, {top}; {body}", EDGES, EDGES)
+    assert second.tolist() == [function(top, b) % 2**32 for b in EDGES]
 
 
 def bits(values):
