@@ -1,0 +1,1 @@
+"""Formats of 8 bits and fewer, in plain PyTorch."""

@@ -1,0 +1,95 @@
+"""The formats, and the choices that each one leaves open."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from bwkernels.quant.numbers import E2M1, E2M3, E3M2, E4M3, E5M2, E5M3, E8M0, INT8, Number
+
+Scaling = Literal["tensor", "row", "block"]
+
+
+class _Choices(NamedTuple):
+    """The first of each is the default."""
+
+    scaling: Scaling
+    elements: tuple[Number, ...]
+    block_sizes: tuple[int, ...] = ()
+    scale_types: tuple[Number, ...] = ()
+
+
+_FORMATS = {
+    "fp8": _Choices("tensor", (E4M3, E5M2)),
+    "fp6": _Choices("tensor", (E3M2, E2M3)),
+    "fp4": _Choices("tensor", (E2M1,)),
+    "fp8_row": _Choices("row", (E4M3, E5M2)),
+    "int8_row": _Choices("row", (INT8,)),
+    "mxfp8": _Choices("block", (E4M3, E5M2), (32,), (E8M0,)),
+    "mxfp6": _Choices("block", (E3M2, E2M3), (32,), (E8M0,)),
+    "mxfp4": _Choices("block", (E2M1,), (32,), (E8M0,)),
+    "nvfp4": _Choices("block", (E2M1,), (16, 32), (E4M3, E5M3)),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A format with every choice made."""
+
+    format: str
+    scaling: Scaling
+    element: Number
+    block_size: int | None = None
+    scale_type: Number | None = None  # Of block scales. The others are float32.
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one more scale multiplies the block scales."""
+        return self.format == "nvfp4"
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32 if self.scale_type is None else self.scale_type.dtype
+
+    def spelled(self) -> tuple[str, str, int | None, str | None]:
+        """The arguments of `choose` that give this recipe."""
+        scale_type = None if self.scale_type is None else self.scale_type.name
+        return self.format, self.element.name, self.block_size, scale_type
+
+
+def choose(
+    format: str,
+    element: str | torch.dtype | None = None,
+    block_size: int | None = None,
+    scale_type: str | torch.dtype | None = None,
+) -> Recipe:
+    if not isinstance(format, str) or format not in _FORMATS:
+        error = ValueError if isinstance(format, str) else TypeError
+        raise error(f"format must be one of {', '.join(map(repr, _FORMATS))}, got {format!r}")
+    choices = _FORMATS[format]
+    number = _number("element", element, choices.elements, format)
+    if choices.scaling == "block":
+        size = _block_size(block_size, choices.block_sizes, format)
+        scale = _number("scale_type", scale_type, choices.scale_types, format)
+        return Recipe(format, "block", number, size, scale)
+    for name, value in (("block_size", block_size), ("scale_type", scale_type)):
+        if value is not None:
+            raise ValueError(f"{name} must be None for {format}, which has no blocks: got {value}")
+    return Recipe(format, choices.scaling, number)
+
+
+def _number(name: str, given: Any, allowed: tuple[Number, ...], format: str) -> Number:
+    for number in allowed:
+        if given is None or given == number.name or given == number.dtype != torch.uint8:
+            return number
+    error = ValueError if isinstance(given, (str, torch.dtype)) else TypeError
+    names = " or ".join([repr(number.name) for number in allowed])
+    raise error(f"{name} must be {names} for {format}, got {given!r}")
+
+
+def _block_size(given: Any, allowed: tuple[int, ...], format: str) -> int:
+    for size in allowed:
+        if given is None or (isinstance(given, int) and given == size):
+            return size
+    error = ValueError if isinstance(given, int) else TypeError
+    raise error(f"block_size must be {' or '.join(map(str, allowed))} for {format}, got {given!r}")

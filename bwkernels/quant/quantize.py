@@ -1,0 +1,125 @@
+"""`quantize`: how each format finds its scales."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bwkernels.quant import formats, numbers, storage
+from bwkernels.quant.formats import Recipe
+from bwkernels.quant.numbers import Number
+from bwkernels.quant.stored import Stored
+from bwkernels.quant.tensor import QuantizedTensor, assemble
+
+_INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LEAST_SCALE = 2.0**-126  # A subnormal scale would lose bits, or be flushed to zero.
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    element: str | torch.dtype | None = None,
+    *,
+    block_size: int | None = None,
+    scale_type: str | torch.dtype | None = None,
+) -> QuantizedTensor:
+    """Round `x`, of shape `(..., rows, K)` or `(K,)`, to a format whose scales run along K.
+
+    Scales come from the finite values. An infinity or NaN never turns finite: it stays in its
+    element in fp8, and else makes the scale that covers it NaN. No gradient flows through this.
+
+    Args:
+        x: A floating-point tensor on any device, with any strides.
+        format: "fp8", "fp6" or "fp4" (one scale), "fp8_row" or "int8_row" (one for each row),
+            "mxfp8", "mxfp6" or "mxfp4" (a power of two for each 32 elements), or "nvfp4" (an
+            e4m3 for each 16, and one scale over those).
+        element: "e5m2" in place of "e4m3", or "e2m3" in place of "e3m2".
+        block_size: 32 in place of 16 for "nvfp4". Only Rubin multiplies that.
+        scale_type: "e5m3" in place of "e4m3" for "nvfp4". Only Rubin multiplies that.
+    """
+    recipe = formats.choose(format, element, block_size, scale_type)
+    _check_input(x)
+    k, number = x.shape[-1], recipe.element
+    values = x.detach().to(torch.float32)
+    if recipe.block_size is None or recipe.scale_type is None:
+        scaled, scales = _scale_rows(values, recipe)
+        tensor_scale = None
+    else:
+        scaled, scales, tensor_scale = _scale_blocks(
+            values, recipe, recipe.block_size, recipe.scale_type
+        )
+    codes = storage.padded_to(numbers.encode(scaled, number), storage.padded_depth(k, number.bits))
+    data = storage.pack(codes, number.bits)
+    data = data.view(torch.int8) if number.name == "int8" else data
+    return assemble(Stored(data, scales, tensor_scale), recipe, k)
+
+
+def _check_input(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("x must be a dense tensor (torch.strided), got a sparse or nested one")
+    if x.dtype not in _INPUT_DTYPES:
+        raise TypeError(f"x must be {' or '.join(map(str, _INPUT_DTYPES))}, got {x.dtype}")
+    if x.dim() == 0:
+        raise ValueError("x must have shape (..., rows, K) or (K,), got ()")
+
+
+def _scale_rows(values: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """The scaled values and the scales, for one scale and for row scales."""
+    peaks, lost = _peaks(values, recipe.element)
+    if recipe.scaling == "tensor":
+        peaks, lost = _greatest(peaks), lost.any()
+    scales = _float_scale(peaks, recipe.element.largest)
+    return values / scales, torch.where(lost, math.nan, scales).contiguous()
+
+
+def _scale_blocks(
+    values: Tensor, recipe: Recipe, block_size: int, scale_type: Number
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The scaled values, the swizzled scales and the scale over those."""
+    number = recipe.element
+    count = storage.ceil_div(storage.padded_depth(values.shape[-1], number.bits), block_size)
+    blocks = storage.padded_to(values, count * block_size)
+    blocks = blocks.reshape(*values.shape[:-1], count, block_size)
+    peaks, lost = _peaks(blocks, number)
+    if recipe.has_tensor_scale:
+        tensor_scale = _float_scale(_greatest(peaks), number.largest * scale_type.largest)
+        scales = _divided(peaks, number.largest) / tensor_scale
+        codes = numbers.encode(torch.where(lost, math.nan, scales), scale_type)
+        steps = numbers.decode(codes, scale_type) * tensor_scale
+        scaled = torch.where(steps > 0, blocks / steps, 0.0)
+    else:
+        # OCP MX: the peak lands in the element's last binade, and is clamped if it overshoots.
+        tensor_scale = None
+        exponents = (numbers.exponent(peaks) - number.greatest_exponent).clamp(min=-127)
+        codes = torch.where(lost, 0xFF, exponents + 127).to(torch.uint8)
+        scaled = blocks * numbers.power_of_two(-exponents)
+    swizzled = storage.swizzle(codes.squeeze(-1) if values.dim() > 1 else codes.mT)
+    return scaled.flatten(-2), swizzled, tensor_scale
+
+
+def _peaks(values: Tensor, number: Number) -> tuple[Tensor, Tensor]:
+    """For each row: the greatest finite magnitude, and whether the scale must be NaN."""
+    values = storage.padded_to(values, 1) if values.shape[-1] == 0 else values
+    finite = values.isfinite()
+    peaks = torch.where(finite, values.abs(), 0.0).amax(-1, keepdim=True)
+    if number.has_nan:
+        return peaks, torch.zeros_like(peaks, dtype=torch.bool)
+    return peaks, ~finite.all(-1, keepdim=True)
+
+
+def _greatest(peaks: Tensor) -> Tensor:
+    return peaks.amax() if peaks.numel() else peaks.new_zeros(())
+
+
+def _float_scale(peaks: Tensor, largest: float) -> Tensor:
+    scales = _divided(peaks, largest).clamp(min=_LEAST_SCALE)
+    # Rounded up, the scale of the greatest float32 would bring it back as infinity.
+    scales = torch.where((scales * largest).isinf(), scales * (1 - 2.0**-23), scales)
+    return torch.where(peaks > 0, scales, 1.0)
+
+
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """On CUDA, dividing by a Python number multiplies by its reciprocal, which gives other bits."""
+    return values / values.new_full((), divisor)

@@ -1,0 +1,76 @@
+"""How codes and block scales lie in memory. Everything here is uint8 and padded with zeros."""
+
+import torch
+from torch import Tensor
+
+# SWIZZLE_32_4_4 stores the scales in tiles of 128 rows by 4 columns.
+SCALE_TILE_ROWS, SCALE_TILE_COLUMNS = 128, 4
+_ROW_GROUP = 32
+
+
+def padded_depth(k: int, bits: int) -> int:
+    """TMA needs rows of a multiple of 16 bytes, and of 128 elements to spread them to bytes."""
+    return _round_up(k, 16 if bits == 8 else 128)
+
+
+def padded_to(tensor: Tensor, length: int) -> Tensor:
+    """With the last dimension filled up with zeros, or cut."""
+    return torch.nn.functional.pad(tensor, (0, length - tensor.shape[-1]))
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """A row is one little-endian stream of bits: element i starts at bit `i * bits`."""
+    if bits == 8:
+        return codes.contiguous()
+    if bits == 4:
+        return (codes[..., 0::2] | (codes[..., 1::2] << 4)).contiguous()
+    a, b, c, d = (codes[..., i::4] for i in range(4))
+    return _interleaved(a | (b << 6), (b >> 2) | (c << 4), (c >> 4) | (d << 2))
+
+
+def unpack(packed: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return packed
+    if bits == 4:
+        return _interleaved(packed & 0xF, packed >> 4)
+    x, y, z = (packed[..., i::3] for i in range(3))
+    return _interleaved(x, (x >> 6) | (y << 2), (y >> 4) | (z << 4), z >> 2) & 0x3F
+
+
+def swizzled_size(rows: int, columns: int) -> int:
+    return _round_up(rows, SCALE_TILE_ROWS) * _round_up(columns, SCALE_TILE_COLUMNS)
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """From (..., rows, columns) to (..., swizzled_size).
+
+    Tiles follow each other along a row. In a tile, (r, c) is byte r % 32 * 16 + r // 32 * 4 + c.
+    """
+    *batch, rows, columns = scales.shape
+    down, across = _tiles(rows, columns)
+    padding = 0, across * SCALE_TILE_COLUMNS - columns, 0, down * SCALE_TILE_ROWS - rows
+    padded = torch.nn.functional.pad(scales, padding)
+    tiles = padded.reshape(*batch, down, 4, _ROW_GROUP, across, SCALE_TILE_COLUMNS)
+    return tiles.transpose(-4, -2).flatten(-5).contiguous()
+
+
+def unswizzle(stored: Tensor, rows: int, columns: int) -> Tensor:
+    batch, (down, across) = stored.shape[:-1], _tiles(rows, columns)
+    tiles = stored.reshape(*batch, down, across, _ROW_GROUP, 4, SCALE_TILE_COLUMNS)
+    return tiles.transpose(-4, -2).flatten(-2).flatten(-4, -2)[..., :rows, :columns]
+
+
+def _tiles(rows: int, columns: int) -> tuple[int, int]:
+    return ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS)
+
+
+def _interleaved(*parts: Tensor) -> Tensor:
+    return torch.stack(parts, -1).flatten(-2).contiguous()
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def _round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step

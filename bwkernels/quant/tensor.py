@@ -1,0 +1,196 @@
+"""`QuantizedTensor`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from bwkernels.quant import formats, numbers, storage
+from bwkernels.quant.formats import Recipe
+from bwkernels.quant.stored import Stored, checked, depth, row_count
+
+_VERSION = 1  # Of the saved form.
+_PUBLIC_NAME = "bwkernels.QuantizedTensor"
+
+
+class QuantizedTensor:
+    """Narrow elements with their scales, which run along K. `quantize` makes one from a tensor.
+
+    The constructor takes what was quantized elsewhere. It shares the tensors, unless it has to
+    pad K. Narrow floating-point types may be given as uint8.
+
+    Args:
+        data: `(..., rows, K * bits / 8)`.
+        scales: Float32 of shape `()` or `(..., rows, 1)`, or block scales in the SWIZZLE_32_4_4
+            layout, flat for each batch.
+        format: As for `quantize`, and so are `element`, `block_size` and `scale_type`.
+        tensor_scale: The float32 that multiplies all block scales of "nvfp4".
+        k: The length of a row, if `data` ends in zeros that are padding.
+    """
+
+    stored: Stored  # The same for a tensor and its transpose.
+    recipe: Recipe
+    k: int
+    transposed: bool
+
+    def __init__(
+        self,
+        data: Tensor,
+        scales: Tensor,
+        format: str,
+        element: str | torch.dtype | None = None,
+        *,
+        tensor_scale: Tensor | None = None,
+        k: int | None = None,
+        block_size: int | None = None,
+        scale_type: str | torch.dtype | None = None,
+    ) -> None:
+        if element is None and format in ("fp8", "fp8_row", "mxfp8"):
+            element = "e5m2" if getattr(data, "dtype", None) == torch.float8_e5m2 else None
+        self.recipe = formats.choose(format, element, block_size, scale_type)
+        self.stored, self.k = checked(Stored(data, scales, tensor_scale), self.recipe, k)
+        self.transposed = False
+
+    @property
+    def data(self) -> Tensor:
+        """The packed elements, with K padded."""
+        data = self.stored.data.view(self.recipe.element.dtype)
+        return data.mT if self.transposed else data
+
+    @property
+    def scales(self) -> Tensor:
+        """One scale and row scales broadcast against `data`. Block scales are never transposed."""
+        scales = self.stored.scales.view(self.recipe.scale_dtype)
+        return scales.mT if self.transposed and self.recipe.scaling == "row" else scales
+
+    @property
+    def tensor_scale(self) -> Tensor | None:
+        return self.stored.tensor_scale
+
+    @property
+    def format(self) -> str:
+        return self.recipe.format
+
+    @property
+    def element(self) -> str:
+        return self.recipe.element.name
+
+    @property
+    def block_size(self) -> int | None:
+        return self.recipe.block_size
+
+    @property
+    def scale_type(self) -> str | None:
+        return self.recipe.spelled()[3]
+
+    @property
+    def shape(self) -> torch.Size:
+        """In elements, without padding."""
+        outer = self.stored.data.shape[:-1]
+        return torch.Size((*outer[:-1], self.k, outer[-1]) if self.transposed else (*outer, self.k))
+
+    @property
+    def device(self) -> torch.device:
+        return self.stored.data.device
+
+    def dim(self) -> int:
+        return self.stored.data.dim()
+
+    def t(self) -> "QuantizedTensor":
+        """A view with the last two dimensions swapped. A vector stays as it is."""
+        return assemble(self.stored, self.recipe, self.k, not self.transposed and self.dim() > 1)
+
+    @property
+    def mT(self) -> "QuantizedTensor":
+        return self.t()
+
+    def dequantize(self) -> Tensor:
+        """The values that the elements and scales stand for, as float32."""
+        (data, scales, tensor_scale), recipe = self.stored, self.recipe
+        codes = storage.unpack(data.view(torch.uint8), recipe.element.bits)[..., : self.k]
+        if recipe.block_size is not None and recipe.scale_type is not None:
+            blocks = storage.ceil_div(depth(data, recipe), recipe.block_size)
+            scales = storage.unswizzle(scales, row_count(data), blocks)
+            scales = numbers.decode(scales, recipe.scale_type)
+            scales = scales.repeat_interleave(recipe.block_size, -1)[..., : self.k]
+            scales = scales.reshape(codes.shape)
+        values = numbers.decode(codes, recipe.element) * scales
+        values = values if tensor_scale is None else values * tensor_scale
+        return values.mT if self.transposed else values
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(
+                f"device must be a torch.device, a string or an index, got {device!r}: "
+                "for another dtype, use dequantize()"
+            )
+        moved: list[Any] = [
+            None if tensor is None else tensor.to(device, non_blocking=non_blocking)
+            for tensor in self.stored
+        ]
+        return assemble(Stored(*moved), self.recipe, self.k, self.transposed)
+
+    def cpu(self) -> "QuantizedTensor":
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int = "cuda") -> "QuantizedTensor":
+        return self.to(device)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor({self.format}, element={self.element}, shape={tuple(self.shape)}, "
+            f"device={self.device})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        tensors = self.stored._asdict()
+        names = "format", "element", "block_size", "scale_type"
+        recipe = dict(zip(names, self.recipe.spelled(), strict=True))
+        return {"version": _VERSION, "transposed": self.transposed, "k": self.k} | recipe | tensors
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state)
+        if (version := arguments.pop("version", None)) != _VERSION:
+            raise ValueError(
+                f"this QuantizedTensor was saved in format {version!r}, but this version of "
+                f"bwkernels reads format {_VERSION}: upgrade bwkernels"
+            )
+        transposed = bool(arguments.pop("transposed"))
+        QuantizedTensor.__init__(self, **arguments)
+        self.transposed = transposed and self.dim() > 1
+
+
+def assemble(stored: Stored, recipe: Recipe, k: int, transposed: bool = False) -> QuantizedTensor:
+    """Without the constructor's checks."""
+    tensor = object.__new__(QuantizedTensor)
+    tensor.stored, tensor.recipe, tensor.k, tensor.transposed = stored, recipe, k, transposed
+    return tensor
+
+
+def _flatten(tensor: QuantizedTensor) -> tuple[list[Any], list[Any]]:
+    leaves = [leaf for leaf in tensor.stored if leaf is not None]
+    return leaves, [_VERSION, tensor.k, tensor.transposed, *tensor.recipe.spelled()]
+
+
+def _flatten_with_keys(tensor: QuantizedTensor) -> tuple[list[Any], list[Any]]:
+    leaves, context = _flatten(tensor)
+    return list(zip(map(_pytree.GetAttrKey, Stored._fields), leaves, strict=False)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: list[Any]) -> QuantizedTensor:
+    _, k, transposed, *recipe = context
+    return assemble(Stored(*leaves), formats.choose(*recipe), k, transposed)
+
+
+QuantizedTensor.__module__ = "bwkernels"  # Saved files name the class, so this file may move.
+torch.serialization.add_safe_globals([QuantizedTensor])
+_pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name=_PUBLIC_NAME,
+    flatten_with_keys_fn=_flatten_with_keys,
+)
