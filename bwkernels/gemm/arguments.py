@@ -3,6 +3,22 @@
 from typing import NamedTuple
 
 
+class Addresses(NamedTuple):
+    """Of each tensor's first element, or 0 where there is no such tensor."""
+
+    a: int
+    b: int
+    out: int
+    c: int
+    bias: int
+    a_scale: int
+    b_scale: int
+    a_blocks: int
+    b_blocks: int
+    counters: int  # Scratch memory: int32s that are zero between launches,
+    partials: int  # and room for stream-K's partial sums.
+
+
 class Sizes(NamedTuple):
     """Worked out once for a call's shapes, and passed as one array of int64.
 
@@ -30,11 +46,26 @@ class Sizes(NamedTuple):
     c_inner_stride: int
     c_outer_stride: int
     bias_stride: int
+    a_scale_stride: int  # From one row's float32 scale to the next's.
+    a_scale_inner_stride: int
+    a_scale_outer_stride: int
+    b_scale_stride: int
+    b_scale_inner_stride: int
+    b_scale_outer_stride: int
+    a_blocks_inner_stride: int  # Of the block scales, whose layout within a batch is fixed.
+    a_blocks_outer_stride: int
+    b_blocks_inner_stride: int
+    b_blocks_outer_stride: int
     tma_store: int  # Whether TMA can write the result.
     clusters: int  # How many to launch.
     swizzle: int
     along_m: int
     prefetch: int  # K blocks to bring into L2 while the previous kernel still runs.
+    lookahead: int
+    a_readers: int  # The clusters that load each part of A: one for each column of tiles.
+    b_readers: int
+    a_streams: int  # Whether A is so large, and read so few times, that L2 should not keep it.
+    b_streams: int
     k_blocks: int  # Of one tile in one CTA.
     units: int  # What the scheduler deals: whole tiles, and then stream-K's segments.
     whole_tiles: int

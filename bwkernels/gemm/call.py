@@ -9,6 +9,7 @@ import torch
 from bwkernels.gemm import overlap
 from bwkernels.gemm.arguments import Sizes
 from bwkernels.gemm.copies import Copy
+from bwkernels.gemm.elements import bits
 from bwkernels.gemm.heuristics import Choice
 from bwkernels.gemm.partition import Partition, partition
 from bwkernels.gemm.problem import Problem
@@ -91,13 +92,14 @@ class Call(EmptyCall):
         for a_offset, b_offset, out_offset, c_offset in self._offsets:
             arguments = (
                 self._sizes_address,
+                float(alpha),
+                float(beta),
                 a.data_ptr() + a_offset,
                 b.data_ptr() + b_offset,
                 out.data_ptr() + out_offset,
                 0 if c is None else c.data_ptr() + c_offset,
                 0 if bias is None else bias.data_ptr(),
-                float(alpha),
-                float(beta),
+                *(0, 0, 0, 0),
                 counters,
                 0 if partials is None else partials.data_ptr(),
             )
@@ -137,11 +139,17 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
         *(*problem.out_strides, inner.out, outer.out),
         *(*problem.c_strides, inner.c, outer.c),
         bias_stride=problem.bias_stride,
+        **dict.fromkeys(Sizes._fields[20:30], 0),
         tma_store=problem.tma_store,
         clusters=parts.tiles if steals_launches else parts.clusters,
         swizzle=min(config.swizzle or 1, parts.tiles),
         along_m=config.raster == "m",
         prefetch=min(config.prefetch or 0, parts.k_blocks),
+        lookahead=config.lookahead or 0,
+        a_readers=parts.tiles_n,
+        b_readers=parts.tiles_m,
+        a_streams=parts.tiles_n <= 2 and problem.m >= 4 * problem.n,
+        b_streams=parts.tiles_m <= 2 and problem.n >= 4 * problem.m,
         k_blocks=parts.k_blocks,
         units=parts.whole_tiles + (2 * parts.clusters if stream_blocks else 0),
         whole_tiles=parts.whole_tiles,
@@ -158,7 +166,7 @@ def _batch_offsets(problem: Problem) -> Iterator[tuple[int, ...]]:
     for index in itertools.product(*(range(batch.size) for batch in looped)):
         steps = list(zip(index, looped, strict=True))
         yield tuple(
-            dtype.itemsize * sum(i * batch[tensor] for i, batch in steps)
+            bits(dtype) * sum(i * batch[tensor] for i, batch in steps) // 8
             for tensor, dtype in enumerate(dtypes, 1)
         )
 

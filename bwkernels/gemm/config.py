@@ -27,14 +27,23 @@ class GemmConfig:
     swap_ab: bool | None = None
     pingpong: bool | None = None
     stream_k: bool | None = None
+    fast_accum: bool | None = None
     prefetch: int | None = None
+    lookahead: int | None = None
 
     def __post_init__(self) -> None:
         for name, parts in (("tile", ("m", "n", "k")), ("cluster", ("m", "n"))):
             object.__setattr__(self, name, _shape(name, getattr(self, name), parts))
         for name, least in (("stages", 1), ("swizzle", 1), ("split_k", 1), ("prefetch", 0)):
             check_count(name, getattr(self, name), least)
-        for name in ("weight_stationary", "use_2cta", "swap_ab", "pingpong", "stream_k"):
+        for name in (
+            "weight_stationary",
+            "use_2cta",
+            "swap_ab",
+            "pingpong",
+            "stream_k",
+            "fast_accum",
+        ):
             check_flag(name, getattr(self, name))
         check_choice("scheduler", self.scheduler, ("static", "dynamic"))
         check_choice("raster", self.raster, ("m", "n"))

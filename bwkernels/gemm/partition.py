@@ -6,7 +6,9 @@ from bwkernels.gemm.layout import ceil_div
 from bwkernels.gemm.problem import Problem
 from bwkernels.gemm.spec import KernelSpec
 
-_GPC_SMS = 16  # A cluster lives within one GPC, which has at least about this many SMs.
+# A cluster lives within one GPC. These sizes reproduce cudaOccupancyMaxActiveClusters on an H100
+# SXM for clusters of 3 to 8; other GPUs are taken to lose the same fraction of their SMs.
+_H100_GPCS, _H100_SMS = (18, 18, 16, 16, 16, 16, 16, 8), 132
 _SHORTEST_SHARE = 4  # K blocks. Less is not worth the partial sum that it costs.
 
 
@@ -37,10 +39,9 @@ def partition(spec: KernelSpec, problem: Problem, sms: int) -> Partition:
 
 
 def resident_clusters(size: int, sms: int) -> int:
-    """A lower estimate: launching fewer clusters than fit costs little, and more a whole wave."""
-    if size <= 2 or sms < _GPC_SMS:
+    if size <= 2:
         return max(1, sms // size)
-    return (sms // _GPC_SMS) * (_GPC_SMS // size)
+    return max(1, sum(gpc // size for gpc in _H100_GPCS) * sms // _H100_SMS)
 
 
 def _share(tiles: int, k_blocks: int, clusters: int) -> int:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import torch
 
+from bwkernels.gemm.elements import BlockScale, Element, bits, name
 from bwkernels.gemm.layout import (
     PIECE_ROWS,
     Piece,
@@ -31,19 +32,30 @@ class Fusion:
     c_dtype: torch.dtype | None = None
     bias_dtype: torch.dtype | None = None
     activation: str | None = None
+    a_scale: str | None = None  # Float32 scales of A: one for the "tensor", or for each "row".
+    b_scale: str | None = None
+
+    def swapped(self) -> "Fusion":
+        return dataclasses.replace(self, a_scale=self.b_scale, b_scale=self.a_scale)
 
 
 @dataclass(frozen=True)
 class Signature:
     """What a call's tensors fix: types and layouts, never sizes."""
 
-    a_dtype: torch.dtype
-    b_dtype: torch.dtype
+    a_dtype: Element
+    b_dtype: Element
     out_dtype: torch.dtype
     a_k_major: bool = True
     b_k_major: bool = True
     out_n_major: bool = True
     fusion: Fusion | None = None
+    block_scale: BlockScale | None = None
+
+    @property
+    def converts(self) -> bool:
+        """Whether one operand is widened on chip to the other's 16 bits. The MMA takes it as A."""
+        return sorted((bits(self.a_dtype), bits(self.b_dtype))) == [8, 16]
 
     def swapped(self) -> "Signature":
         """That of the transposed product, Bᵀ Aᵀ."""
@@ -54,6 +66,7 @@ class Signature:
             a_k_major=self.b_k_major,
             b_k_major=self.a_k_major,
             out_n_major=not self.out_n_major,
+            fusion=self.fusion and self.fusion.swapped(),
         )
 
 
@@ -74,13 +87,16 @@ class KernelSpec(ABC):
     swap_ab: bool = False
     pingpong: bool = False
     stream_k: bool = False
+    weight_stationary: bool = False
+    fast_accum: bool = False
+    acc_dtype: torch.dtype = torch.float32
 
     def __str__(self) -> str:
         """A name for logs, files and profilers. It does not tell every two kernels apart."""
         types = self.signature
         layout = "tn"[types.a_k_major] + "nt"[types.b_k_major]
         flags = ("pair", "dynamic", "swap_ab", "pingpong", "stream_k")
-        words = [str(types.a_dtype).removeprefix("torch."), layout, "x".join(map(str, self.tile))]
+        words = [name(types.a_dtype), layout, "x".join(map(str, self.tile))]
         words.append("x".join(map(str, (*self.cluster, self.split_k))))
         return "_".join(words + [flag for flag in flags if getattr(self, flag)])
 
@@ -116,12 +132,12 @@ class KernelSpec(ABC):
 
     @cached_property
     def a(self) -> TileLayout:
-        size, k_major = self.signature.a_dtype.itemsize, self.signature.a_k_major
+        size, k_major = bits(self.signature.a_dtype) // 8, self.signature.a_k_major
         return TileLayout(self.cta_rows, self.tile[2], size, k_major, self.cluster[1])
 
     @cached_property
     def b(self) -> TileLayout:
-        size, k_major = self.signature.b_dtype.itemsize, self.signature.b_k_major
+        size, k_major = bits(self.signature.b_dtype) // 8, self.signature.b_k_major
         rows, sharers = self.tile[1] // self.group, self.cluster[0] // self.group
         return TileLayout(rows, self.tile[2], size, k_major, sharers)
 
@@ -141,8 +157,10 @@ class KernelSpec(ABC):
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
-        # Under split-K, smaller pieces spread the reduction more evenly over the CTAs.
-        widest = 32 if self.split_k > 1 else 128 // self.signature.out_dtype.itemsize
+        # A piece's rows are best stored 128 bytes at a time. Narrower pieces need less staging,
+        # so they win where its columns are stored instead, and they spread split-K more evenly.
+        narrow = self.split_k > 1 or not self.signature.out_n_major
+        widest = 32 if narrow else 128 // self.signature.out_dtype.itemsize
         return cut_into_pieces(self.slab_rows, self.warp_columns, widest)
 
     @property

@@ -28,9 +28,12 @@ _SOURCES = (
     "sync/*.py",
     "schedulers/*.py",
     "gemm/arguments.py",
+    "gemm/elements.py",
     "gemm/layout.py",
     "gemm/spec.py",
-    "gemm/*/*.py",
+    "gemm/pad/*.py",
+    "gemm/parts/*.py",
+    "gemm/sm*/*.py",
     "runtime/compiler.py",
 )
 

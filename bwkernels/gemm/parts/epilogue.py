@@ -1,13 +1,14 @@
 """What a warp does with its part of a finished accumulator, on either architecture."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32
 
 from bwkernels.dsl import jit
 from bwkernels.gemm.layout import Piece
-from bwkernels.gemm.parts.fusion import Addends
+from bwkernels.gemm.parts.fusion import Addends, Fetched
 from bwkernels.gemm.parts.plan import Plan, Shared
 from bwkernels.gemm.parts.split_k import Accumulator, Exchange
 from bwkernels.gemm.parts.store import Store
@@ -31,14 +32,32 @@ class Epilogue:
         return cls(store, plan.addends, exchange, row, column)
 
     def write_tile(self, accumulator: Accumulator, work: Work) -> None:
-        spec, fetched = self.store.spec, []
-        if self.addends is not None:
-            fetched = self.addends.fetch(spec, work.row + self.row, work.column + self.column)
+        fetched = self.fetch(work)
         if self.exchange is not None:
             self._reduce_and_write(self.exchange, accumulator, fetched, work)
             return
-        for piece in spec.pieces:
-            self._write_piece(piece, accumulator.read(piece), fetched, work)
+        for piece in self.store.spec.pieces:
+            self.write(piece, self.compute(piece, accumulator.read(piece), fetched, work), work)
+
+    def fetch(self, work: Work) -> Fetched | None:
+        """What `compute` needs from memory once for the whole tile."""
+        if self.addends is None:
+            return None
+        return self.addends.fetch(
+            self.store.spec, work, work.row + self.row, work.column + self.column
+        )
+
+    def compute(
+        self, piece: Piece, sums: list[Any], fetched: Fetched | None, work: Work
+    ) -> list[Any]:
+        if self.store.spec.signature.out_dtype.is_floating_point:
+            sums = [Float32(value) for value in sums]
+        if self.addends is not None and fetched is not None:
+            sums = self.addends.apply(sums, fetched, piece, work, self._corner(piece, work))
+        return self.store.rounded(sums)
+
+    def write(self, piece: Piece, words: list[Any], work: Work) -> None:
+        self.store.write(piece.width, words, work, *self._corner(piece, work))
 
     def finish(self) -> None:
         self.store.finish()
@@ -47,20 +66,16 @@ class Epilogue:
 
     @jit
     def _reduce_and_write(
-        self, exchange: Exchange, accumulator: Accumulator, fetched: list[Float32], work: Work
+        self, exchange: Exchange, accumulator: Accumulator, fetched: Fetched | None, work: Work
     ) -> None:
         pieces = self.store.spec.pieces
         exchange.send(accumulator)
         for number in cutlass.range_constexpr(len(pieces)):
             if exchange.owns(number):
-                total = exchange.total(number, accumulator.read(pieces[number]))
-                self._write_piece(pieces[number], total, fetched, work)
+                piece = pieces[number]
+                total = exchange.total(number, accumulator.read(piece))
+                self.write(piece, self.compute(piece, total, fetched, work), work)
         exchange.release()
 
-    def _write_piece(
-        self, piece: Piece, values: list[Float32], fetched: list[Float32], work: Work
-    ) -> None:
-        corner = work.row + self.row + piece.row, work.column + self.column + piece.column
-        if self.addends is not None:
-            values = self.addends.apply(values, fetched, piece, work, corner)
-        self.store.write(values, work, *corner)
+    def _corner(self, piece: Piece, work: Work) -> tuple[Int32, Int32]:
+        return work.row + self.row + piece.row, work.column + self.column + piece.column

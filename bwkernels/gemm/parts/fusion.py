@@ -1,7 +1,7 @@
-"""activation(alpha * accumulator + beta * c + bias), on one piece in a warp's registers."""
+"""activation(alpha * scales * sums + beta * c + bias), on one piece in a warp's registers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cutlass import Boolean, Constexpr, Float32, Int16, Int32, Int64, cute
@@ -22,10 +22,13 @@ class Vector:
     dtype: Constexpr[torch.dtype]
     per_row: Constexpr[bool]
     base: Int64
-    stride: Int64
+    strides: tuple[Int64, Int64, Int64]  # Along the vector, and along the two batch dimensions.
     length: Int32
 
-    def fetch(self, spec: KernelSpec, row: Int32, column: Int32) -> list[Float32]:
+    def first(self, work: Work) -> Float32:
+        return _load(self.dtype, self._address(work, 0), Boolean(True))
+
+    def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> list[Float32]:
         """Load a warp's values for a whole tile at once, so as to wait for memory only once."""
         lane = Int32(cute.arch.lane_idx())
         if self.per_row:
@@ -34,8 +37,7 @@ class Vector:
             ]
         else:
             indices = [column + first + lane for first in range(0, spec.warp_columns, 32)]
-        step = self.stride * self.dtype.itemsize
-        return [_load(self.dtype, self.base + step * i, i < self.length) for i in indices]
+        return [_load(self.dtype, self._address(work, i), i < self.length) for i in indices]
 
     def spread(self, fetched: list[Float32], piece: Piece) -> list[Float32]:
         """The value that goes with each of a piece's registers."""
@@ -47,49 +49,86 @@ class Vector:
             values += 2 * [Float32(cute.arch.shuffle_sync(held, first + quad + i)) for i in (0, 1)]
         return values
 
+    def _address(self, work: Work, index: Int32 | int) -> Int64:
+        along, inner, outer = self.strides
+        offset = along * index + inner * work.inner_batch + outer * work.outer_batch
+        return self.base + offset * self.dtype.itemsize
+
+
+class Fetched(NamedTuple):
+    """What a warp loads once for a whole tile."""
+
+    factor: Float32  # Alpha, times any scale of a whole tensor.
+    row_scales: list[Float32]
+    column_scales: list[Float32]
+    bias: list[Float32]
+
 
 @dataclass(frozen=True)
 class Addends:
     fusion: Constexpr[Fusion]
+    swapped: Constexpr[bool]
     alpha: Float32
     beta: Float32
     c: Strided | None
     bias: Vector | None
+    a_scale: Vector | None
+    b_scale: Vector | None
     m: Int32
     n: Int32
 
     @classmethod
     def build(
-        cls, spec: KernelSpec, alpha: Float32, beta: Float32, c: Int64, bias: Int64, sizes: Any
+        cls, spec: KernelSpec, alpha: Float32, beta: Float32, addresses: Any, sizes: Any
     ) -> "Addends | None":
         fusion = spec.signature.fusion
         if fusion is None:
             return None
-        m, n, matrix, vector = Int32(sizes.m), Int32(sizes.n), None, None
+        m, n = Int32(sizes.m), Int32(sizes.n)
+        c = bias = a_scale = b_scale = None
         if fusion.c_dtype is not None:
             strides = sizes.c_m_stride, sizes.c_n_stride, sizes.c_inner_stride, sizes.c_outer_stride
-            matrix = Strided.build(c, fusion.c_dtype.itemsize, *strides)
+            c = Strided.build(addresses.c, fusion.c_dtype.itemsize, *strides)
         if fusion.bias_dtype is not None:
-            length = m if spec.swap_ab else n
-            vector = Vector(fusion.bias_dtype, spec.swap_ab, bias, sizes.bias_stride, length)
-        return cls(fusion, alpha, beta, matrix, vector, m, n)
+            steps, length = (sizes.bias_stride, Int64(0), Int64(0)), m if spec.swap_ab else n
+            bias = Vector(fusion.bias_dtype, spec.swap_ab, addresses.bias, steps, length)
+        if fusion.a_scale is not None:
+            steps = sizes.a_scale_stride, sizes.a_scale_inner_stride, sizes.a_scale_outer_stride
+            a_scale = Vector(torch.float32, True, addresses.a_scale, steps, m)
+        if fusion.b_scale is not None:
+            steps = sizes.b_scale_stride, sizes.b_scale_inner_stride, sizes.b_scale_outer_stride
+            b_scale = Vector(torch.float32, False, addresses.b_scale, steps, n)
+        return cls(fusion, spec.swap_ab, alpha, beta, c, bias, a_scale, b_scale, m, n)
 
-    def fetch(self, spec: KernelSpec, row: Int32, column: Int32) -> list[Float32]:
-        return [] if self.bias is None else self.bias.fetch(spec, row, column)
+    def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> Fetched:
+        factor, vectors = Float32(1), []
+        kinds = self.fusion.a_scale, self.fusion.b_scale, "row"
+        for vector, kind in zip((self.a_scale, self.b_scale, self.bias), kinds, strict=True):
+            if vector is not None and kind == "tensor":
+                factor = multiply(factor, vector.first(work))
+            wanted = vector is not None and kind == "row"
+            vectors.append(vector.fetch(spec, work, row, column) if vector and wanted else [])
+        return Fetched(multiply(factor, self.alpha), *vectors)
 
     def apply(
         self,
         values: list[Float32],
-        fetched: list[Float32],
+        fetched: Fetched,
         piece: Piece,
         work: Work,
         corner: tuple[Int32, Int32],
     ) -> list[Float32]:
+        # The caller's a is scaled last, swapped or not, so that the bits do not depend on that.
+        scales = [(self.b_scale, fetched.column_scales), (self.a_scale, fetched.row_scales)]
+        for vector, held in scales[::-1] if self.swapped else scales:
+            if vector is not None and held:
+                spread = vector.spread(held, piece)
+                values = [multiply(x, scale) for x, scale in zip(values, spread, strict=True)]
         if self.bias is None:
-            values = [multiply(value, self.alpha) for value in values]
+            values = [multiply(x, fetched.factor) for x in values]
         else:
-            biases = self.bias.spread(fetched, piece)
-            values = [fma(x, self.alpha, bias) for x, bias in zip(values, biases, strict=True)]
+            biases = self.bias.spread(fetched.bias, piece)
+            values = [fma(x, fetched.factor, y) for x, y in zip(values, biases, strict=True)]
         if self.c is not None:
             addends = self._load_c(self.c, piece, work, *corner)
             values = [fma(c, self.beta, x) for x, c in zip(values, addends, strict=True)]

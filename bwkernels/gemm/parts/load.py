@@ -1,7 +1,7 @@
 """The load warp."""
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx
@@ -27,7 +27,11 @@ def load_warp(plan: Plan, shared: Shared) -> None:
             with operands.next() as slot:
                 if sync.elect_one():
                     _load_slot(plan, shared, place, work, k_block, slot)
+                    if (plan.lookahead > 0) & (k_block + plan.lookahead < work.k_end):
+                        _prefetch(plan, place, work, k_block + plan.lookahead)
         tiles.advance()
+    # Not earlier: the next kernel's prefetches are to fill the lull in memory traffic from here on.
+    sync.launch_dependents()
     operands.drain()
 
 
@@ -55,19 +59,29 @@ def warm_up(plan: Plan) -> None:
     and those writes go to the same L2.
     """
     spec, place = plan.spec, Place.here(plan.spec)
-    if cute.arch.lane_idx() == 0:
-        ptx("prefetch.tensormap [$0];", plan.a.map.address())
-        ptx("prefetch.tensormap [$0];", plan.b.map.address())
-        plan.result.prefetch_maps()
     work = plan.grid.work(cluster_index(spec.cluster_size), place)
     end = cutlass.min(work.k_begin + plan.prefetch, work.k_end)
     for k_block in cutlass.range(work.k_begin, end, unroll=1):
         if sync.elect_one():
-            # Every tile of a column needs the same B, so the first row's CTAs fetch it for all.
-            if work.column < spec.cluster_tile[1]:
-                plan.a.prefetch(work, work.row, k_block, place.n)
-            if work.row < spec.cluster_tile[0]:
-                plan.b.prefetch(work, _b_row(place, work), k_block, _b_slice(place))
+            _prefetch(plan, place, work, k_block)
+
+
+@jit
+def _prefetch(plan: Plan, place: Place, work: Work, k_block: Int32) -> None:
+    """The tiles of a row need the same A, and those of a column the same B, so they take turns."""
+    height, width = plan.spec.cluster_tile
+    if (k_block - divide(work.column, width)[0]) & (plan.a.turns - 1) == 0:
+        plan.a.prefetch(work, work.row, k_block, place.n)
+    if (k_block - divide(work.row, height)[0]) & (plan.b.turns - 1) == 0:
+        plan.b.prefetch(work, _b_row(place, work), k_block, _b_slice(place))
+
+
+@jit
+def prefetch_maps(plan: Plan) -> None:
+    if sync.elect_one():
+        ptx("prefetch.tensormap [$0];", plan.a.map.address())
+        ptx("prefetch.tensormap [$0];", plan.b.map.address())
+        plan.result.prefetch_maps()
 
 
 def _b_row(place: Place, work: Work) -> Int32:

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from cutlass import Constexpr, Int16, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int16, Int32, Int64, TFloat32, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels.dsl import TensorMap, ptx, select
+from bwkernels.gemm.elements import Element
 from bwkernels.gemm.layout import SWIZZLE_PERIOD, TileLayout
 from bwkernels.gemm.parts.types import DSL_TYPES
 from bwkernels.gemm.parts.work import Work
 
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+# L2 cache policies, as `createpolicy.fractional` encodes them.
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,20 @@ class Operand:
     map: TensorMap
     inner_step: Int32  # 0 where the operand is broadcast along that batch dimension, else 1
     outer_step: Int32
+    policy: Int64
+    turns: Int32  # The clusters that take turns to prefetch a block: a power of two.
 
     @classmethod
     def build(
         cls,
         layout: TileLayout,
-        dtype: torch.dtype,
+        dtype: Element,
         address: Int64,
         rows: Int64,
         strides: tuple[Int64, Int64, Int64],
         sizes: Any,
+        readers: Int64,
+        streams: Int64,
     ) -> "Operand":
         inner, outer = strides[1] != 0, strides[2] != 0
         extents = (
@@ -41,8 +47,12 @@ class Operand:
             select(outer, sizes.outer_batches, 1),
         )
         box = layout.swizzle // layout.itemsize, layout.lines // layout.loaders
-        tensor_map = TensorMap.tiled(address, DSL_TYPES[dtype], extents, strides, box)
-        return cls(layout, tensor_map, Int32(inner), Int32(outer))
+        # TMA rounds float32 to TF32 on the way; the MMA would just drop the low bits.
+        element = TFloat32 if DSL_TYPES[dtype] is Float32 else DSL_TYPES[dtype]
+        tensor_map = TensorMap.tiled(address, element, extents, strides, box)
+        policy = select(streams != 0, _EVICT_FIRST, _EVICT_NORMAL, Int64)
+        turns = select(readers >= 4, select(readers >= 8, 8, 4), select(readers >= 2, 2, 1))
+        return cls(layout, tensor_map, Int32(inner), Int32(outer), policy, turns)
 
     def load(
         self, work: Work, row: Int32, k_block: Int32, to: "Destination", barrier: Int32
@@ -55,11 +65,12 @@ class Operand:
             text, operands, mask = text + ".multicast::cluster", operands + ", $7", [Int16(to.mask)]
         if to.pair:
             text += ".cta_group::2"
+        text, operands = text + ".L2::cache_hint", operands + f", ${7 + len(mask)}"
         start = to.stage + to.slice * (layout.panel_bytes // layout.loaders)
         has_slice = to.slice < layout.loaders if layout.loaders < layout.sharers else None
         for panel, box in enumerate(self._boxes(work, row, k_block, to.slice)):
             address = start + panel * layout.panel_bytes
-            ptx(f"{text} {operands};", address, barrier, *box, *mask, when=has_slice)
+            ptx(f"{text} {operands};", address, barrier, *box, *mask, self.policy, when=has_slice)
 
     def prefetch(self, work: Work, row: Int32, k_block: Int32, slice: Int32) -> None:
         """One thread brings into L2 what `load` would fetch."""

@@ -11,7 +11,7 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import jit
-from bwkernels.gemm.arguments import Sizes
+from bwkernels.gemm.arguments import Addresses, Sizes
 from bwkernels.gemm.layout import SWIZZLE_PERIOD
 from bwkernels.gemm.parts.fusion import Addends
 from bwkernels.gemm.parts.operand import Operand, Stages
@@ -31,8 +31,9 @@ class Plan:
     addends: Addends | None
     grid: Grid
     prefetch: Int32
-    counters: Int64  # Scratch memory: int32s that are zero between launches,
-    partials: Int64  # and room for stream-K's partial sums.
+    lookahead: Int32
+    counters: Int64
+    partials: Int64
 
     def __str__(self) -> str:
         return str(self.spec)  # The DSL names a kernel after its arguments.
@@ -69,35 +70,55 @@ class Shared:
             self.inbox.init()
 
 
+def meet_cluster(spec: KernelSpec) -> None:
+    """Every thread waits for all others. Across CTAs, only what a fence released is ordered."""
+    if spec.cluster_size == 1:
+        sync.sync_threads()
+    else:
+        sync.cluster_arrive_relaxed()
+        sync.cluster_wait()
+
+
 @jit
 def launch(
     kernel: Constexpr[Any],
     spec: Constexpr[Any],
-    ctas_per_sm: Constexpr[int],
     stream: CUstream,
     sizes_address: Int64,
+    alpha: Float32,
+    beta: Float32,
     a: Int64,
     b: Int64,
     out: Int64,
     c: Int64,
     bias: Int64,
-    alpha: Float32,
-    beta: Float32,
+    a_scale: Int64,
+    b_scale: Int64,
+    a_blocks: Int64,
+    b_blocks: Int64,
     counters: Int64,
     partials: Int64,
 ) -> None:
     """The host side of either kernel. It takes bare addresses, which cost a call the least."""
     sizes, types = _read_sizes(sizes_address), spec.signature
+    addresses = Addresses(
+        a, b, out, c, bias, a_scale, b_scale, a_blocks, b_blocks, counters, partials
+    )
     a_strides = sizes.a_line_stride, sizes.a_inner_stride, sizes.a_outer_stride
     b_strides = sizes.b_line_stride, sizes.b_inner_stride, sizes.b_outer_stride
     plan = Plan(
         spec,
-        Operand.build(spec.a, types.a_dtype, a, sizes.m, a_strides, sizes),
-        Operand.build(spec.b, types.b_dtype, b, sizes.n, b_strides, sizes),
+        Operand.build(
+            spec.a, types.a_dtype, a, sizes.m, a_strides, sizes, sizes.a_readers, sizes.a_streams
+        ),
+        Operand.build(
+            spec.b, types.b_dtype, b, sizes.n, b_strides, sizes, sizes.b_readers, sizes.b_streams
+        ),
         Result.build(spec, out, sizes),
-        Addends.build(spec, alpha, beta, c, bias, sizes),
+        Addends.build(spec, alpha, beta, addresses, sizes),
         Grid.build(spec, sizes),
         Int32(sizes.prefetch),
+        Int32(sizes.lookahead),
         counters,
         partials,
     )
@@ -106,7 +127,7 @@ def launch(
         grid=(Int32(sizes.clusters) * spec.cluster_size, 1, 1),
         block=(32 * spec.warps, 1, 1),
         cluster=(spec.cluster_size, 1, 1),
-        min_blocks_per_mp=ctas_per_sm,
+        min_blocks_per_mp=1,  # Without a bound on registers, setmaxnreg is ignored.
         use_pdl=True,
         stream=stream,
     )
@@ -114,8 +135,8 @@ def launch(
 
 def launch_arguments() -> tuple[Any, ...]:
     """Stand-ins for the run-time arguments of `launch`, to compile it with."""
-    addresses = [Int64(0)] * 6
-    return make_fake_stream(), *addresses, Float32(0), Float32(0), Int64(0), Int64(0)
+    addresses = [Int64(0)] * len(Addresses._fields)
+    return make_fake_stream(), Int64(0), Float32(0), Float32(0), *addresses
 
 
 def _read_sizes(address: Int64) -> Any:

@@ -82,11 +82,21 @@ class Store:
         base = staging + warp * (spec.staging_buffers * spec.staging_buffer_bytes)
         return cls(spec, result, base, Registers.holding(0))
 
+    def rounded(self, values: list[Any]) -> list[Any]:
+        """A piece's values as the 32-bit words that are stored."""
+        dtype = self.spec.signature.out_dtype
+        if dtype.itemsize == 4:
+            return values
+        pack = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return [ptx(pack, *pair, returns=[Int32], pure=True)[0] for pair in pairs]
+
     @jit
-    def write(self, values: list[Any], work: Work, row: Int32, column: Int32) -> None:
-        """Round a piece and store it with its first element at (row, column)."""
-        spec, width = self.spec, len(values) * 32 // PIECE_ROWS
-        words = _rounded(spec, values)
+    def write(
+        self, width: Constexpr[int], words: list[Any], work: Work, row: Int32, column: Int32
+    ) -> None:
+        """Store a rounded piece, with its first element at (row, column)."""
+        spec = self.spec
         (turn,) = self.turn.get()
         buffer = self.base + turn * spec.staging_buffer_bytes
         self.turn.set(select(turn == spec.staging_buffers - 1, 0, turn + 1))
@@ -152,15 +162,6 @@ def _swizzled(line: Int32, byte: Int32, line_bytes: int) -> Int32:
     """TMA's swizzle: the 128-byte row's number is XORed into that of the 16-byte chunk."""
     start = line * line_bytes
     return start + (byte ^ (((start >> 7) & (line_bytes // 16 - 1)) << 4))
-
-
-def _rounded(spec: KernelSpec, values: list[Any]) -> list[Any]:
-    dtype = spec.signature.out_dtype
-    if dtype.itemsize == 4:
-        return values
-    pack = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    pairs = zip(values[::2], values[1::2], strict=True)
-    return [ptx(pack, *pair, returns=[Int32], pure=True)[0] for pair in pairs]
 
 
 def _stage(spec: KernelSpec, buffer: Int32, width: int, words: list[Any]) -> None:

@@ -1,22 +1,26 @@
 """Stream-K: the tiles of a last, partial wave are shared out along K over every cluster.
 
 Their K blocks form one sequence, cut into equal shares. A share touches at most two tiles, so it
-makes two of the scheduler's units, either of which may be empty. Each warp leaves its partial sum
-in global memory and counts itself in; the one that comes last adds them all up, in a fixed order.
-Nobody waits for anybody, so the clusters need not be on the GPU together.
+makes two of the scheduler's units, either of which may be empty.
+
+Each warp's rows of a tile are summed on their own. One of the tile's parts collects them, a
+different one for different warps. The others leave their sums in global memory and count
+themselves in. The collector waits for them only briefly, since they may not even be on the GPU
+yet: then it does as they do, and whoever comes last adds up. The order of the sum is the same.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, jit, ptx, select
+from bwkernels.dsl import Registers, divide, jit, ptx, select
 from bwkernels.schedulers.divisor import Divisor
 
 _IN_FLIGHT = 64  # Registers loaded before the first is used.
+_POLLS = 24  # Each is a round trip to L2, so a collector waits some 10 µs at most.
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,25 @@ class StreamK:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """The shares that one tile is divided among."""
+
+    start: Int32  # The tile's first block in the sequence.
+    first: Int32
+    count: Int32
+    collector: Int32
+
+    @classmethod
+    def of_tile(cls, stream_k: StreamK, tile: Int32, warp: Int32) -> "Parts":
+        start = tile * stream_k.per_tile.value
+        first, into_first = stream_k.per_share.divmod(start)
+        count = stream_k.per_share.divmod(start + stream_k.per_tile.value - 1)[0] - first + 1
+        # A share that spills into this tile has more to do afterwards, so it never collects.
+        busy = Int32(into_first != 0)
+        return cls(start, first, count, first + busy + divide(warp, count - busy)[1])
+
+
+@dataclass(frozen=True)
 class Partials:
     """One warp's view of the scratch memory. The counters are zero between launches."""
 
@@ -73,42 +96,46 @@ class Partials:
         tile, begin, end = stream_k.segment(unit)
         finishes = end - begin == stream_k.per_tile.value
         if not finishes:
-            tile = tile - stream_k.whole_tiles
-            start = tile * stream_k.per_tile.value
-            first = stream_k.per_share.divmod(start)[0]
-            last = stream_k.per_share.divmod(start + stream_k.per_tile.value - 1)[0]
-            mine = stream_k.share(unit)
+            tile, mine = tile - stream_k.whole_tiles, stream_k.share(unit)
+            parts = Parts.of_tile(stream_k, tile, self.warp)
             counter = self.counters + Int64(tile * self.warps + self.warp) * 4
-            # Addition commutes, so either of the first two parts may stay in its registers.
-            stays = mine - first < 2
-            finishes = stays & (
-                _count(counter, "ld.acquire.gpu.global.u32 $0, [$1];") == last - first
-            )
+            if mine == parts.collector:
+                finishes = _all_arrive(counter, parts.count - 1)
+            held = finishes
             if not finishes:
-                _save(self._slot(mine, start, accumulator), accumulator)
+                _save(self._slot(mine, parts.start, accumulator), accumulator)
                 # Releases this warp's sums, and acquires the others' if it is the last.
                 increment = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;"
-                finishes = _count(counter, increment) == last - first
+                finishes = _count(counter, increment) == parts.count - 1
             if finishes:
                 ptx("st.relaxed.gpu.global.u32 [$0], 0;", counter, when=sync.elect_one())
-                self._add_up(accumulator, first, last, select(stays, mine, -1), start)
+                self._add_up(accumulator, parts, held)
         return finishes
 
     @jit
-    def _add_up(
-        self, accumulator: Registers, first: Int32, last: Int32, held: Int32, start: Int32
-    ) -> None:
+    def _add_up(self, accumulator: Registers, parts: Parts, held: Boolean) -> None:
+        """From the collector's part, which may be `held` in the registers, round to the others."""
         # Negative zero, unlike zero, changes no sum.
-        accumulator.set(*[select(held >= 0, x, -0.0, Float32) for x in accumulator.get()])
-        for share in cutlass.range(first, last + 1, unroll=1):
-            if share != held:
-                _add(self._slot(share, start, accumulator), accumulator)
+        accumulator.set(*[select(held, x, -0.0, type(x)) for x in accumulator.get()])
+        for step in cutlass.range(Int32(held), parts.count, unroll=1):
+            share = parts.collector + step
+            share = select(share < parts.first + parts.count, share, share - parts.count)
+            _add(self._slot(share, parts.start, accumulator), accumulator)
 
     def _slot(self, share: Int32, tile_start: Int32, accumulator: Registers) -> Int64:
         spilled = Int32(share * self.stream_k.per_share.value < tile_start)
         slot = (2 * share + spilled) * self.warps + self.warp
         size = 32 * 4 * cute.size(accumulator.tensor)
         return self.sums + Int64(slot * size + cute.arch.lane_idx() * 16)
+
+
+@jit
+def _all_arrive(counter: Int64, others: Int32) -> Boolean:
+    arrived, polls = Int32(0), Int32(0)
+    while (arrived != others) & (polls < _POLLS):
+        arrived = _count(counter, "ld.acquire.gpu.global.u32 $0, [$1];")
+        polls += 1
+    return arrived == others
 
 
 def _count(counter: Int64, access: str) -> Int32:
@@ -122,7 +149,7 @@ def _count(counter: Int64, access: str) -> Int32:
 def _save(slot: Int64, accumulator: Registers) -> None:
     values = accumulator.get()
     for i in range(0, len(values), 4):
-        ptx(f"st.global.cg.v4.f32 [$0+{128 * i}], {{$1, $2, $3, $4}};", slot, *values[i : i + 4])
+        ptx(f"st.global.cg.v4.b32 [$0+{128 * i}], {{$1, $2, $3, $4}};", slot, *values[i : i + 4])
 
 
 def _add(slot: Int64, accumulator: Registers) -> None:
@@ -130,8 +157,8 @@ def _add(slot: Int64, accumulator: Registers) -> None:
     for first in range(0, len(values), _IN_FLIGHT):
         loaded = []
         for i in range(first, min(first + _IN_FLIGHT, len(values)), 4):
-            load = f"ld.global.cg.v4.f32 {{$0, $1, $2, $3}}, [$4+{128 * i}];"
-            loaded += ptx(load, slot, returns=[Float32] * 4)
+            load = f"ld.global.cg.v4.b32 {{$0, $1, $2, $3}}, [$4+{128 * i}];"
+            loaded += ptx(load, slot, returns=[type(values[0])] * 4)
         for i, value in enumerate(loaded, first):
             values[i] += value
     accumulator.set(*values)

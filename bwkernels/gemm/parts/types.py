@@ -1,14 +1,24 @@
 """Element types, as the DSL and as PTX name them."""
 
+from typing import Any
+
 import cutlass
 import torch
 
-DSL_TYPES = {
-    torch.bfloat16: cutlass.BFloat16,
-    torch.float16: cutlass.Float16,
-    torch.float32: cutlass.Float32,
+from bwkernels.gemm.elements import Element
+
+_NAMES = {
+    torch.bfloat16: (cutlass.BFloat16, "bf16"),
+    torch.float16: (cutlass.Float16, "f16"),
+    torch.float32: (cutlass.Float32, "f32"),
+    torch.float8_e4m3fn: (cutlass.Float8E4M3FN, "e4m3"),
+    torch.float8_e5m2: (cutlass.Float8E5M2, "e5m2"),
+    torch.int8: (cutlass.Int8, "s8"),
+    torch.uint8: (cutlass.Uint8, "u8"),
+    torch.int32: (cutlass.Int32, "s32"),
 }
-PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+DSL_TYPES: dict[Element, Any] = {dtype: names[0] for dtype, names in _NAMES.items()}
+PTX_TYPES: dict[Element, str] = {dtype: names[1] for dtype, names in _NAMES.items()}
 
 
 def registers(first: int, count: int) -> str:

@@ -36,7 +36,7 @@ def epilogue_warps(
 
 
 def _part_of_warp(spec: Sm100Spec, warp: Int32) -> tuple[Int32, Int32, Int32]:
-    """Where a warp's part starts: in an accumulator, and as a row and a column of the CTA's tile."""
+    """Where a warp's part starts: in an accumulator, and as a row and column of the tile."""
     mma, quarter = divide(warp, 4)
     column_group, row_group = divide(quarter, 4 // spec.column_groups)
     offset = 32 * quarter * LANE + mma * spec.warp_columns

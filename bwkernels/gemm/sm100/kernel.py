@@ -10,8 +10,8 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
-from bwkernels.gemm.parts.load import load_warp, warm_up
-from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments
+from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
+from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
 from bwkernels.gemm.parts.work import Place
 from bwkernels.gemm.sm100.epilogue import epilogue_warps
 from bwkernels.gemm.sm100.mma import mma_warp
@@ -26,17 +26,19 @@ def bwkernels_sm100(plan: Plan) -> None:
     mma, load, scheduler = range(spec.epilogue_warps, spec.warps)
     shared, accumulators, tmem_slot = _allocate(plan)
     if warp == load:
-        warm_up(plan)
+        prefetch_maps(plan)
     elif warp == scheduler and sync.elect_one():
         _init_barriers(spec, shared, accumulators)
-    _sync_cluster(spec)  # The barriers are ready, and the peer is there to allocate with.
+    meet_cluster(spec)  # The barriers are ready, and the peer is there to allocate with.
     if warp == mma:
         sync.tmem_alloc(tmem_slot, spec.tmem_columns, pair=spec.pair)
         sync.tmem_relinquish(pair=spec.pair)
+    elif warp == load:
+        warm_up(plan)
+    # Also keeps the load warp from letting the next kernel in before the allocation: that one
+    # could take the tensor memory, and then wait for this one.
     sync.sync_threads()
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
-    # Only now: the next kernel must not take the tensor memory and then wait for this one.
-    sync.launch_dependents()
     sync.wait_for_previous_kernel()
 
     if warp < mma:
@@ -48,7 +50,7 @@ def bwkernels_sm100(plan: Plan) -> None:
     elif warp == scheduler and sync.block_rank_in_cluster() == 0:
         shared.scheduler.serve()
 
-    _sync_cluster(spec)  # Both CTAs are done with the tensor memory and each other's barriers.
+    meet_cluster(spec)  # Both CTAs are done with the tensor memory and each other's barriers.
     if warp == mma:
         sync.tcgen05_fence_after_thread_sync()
         sync.tmem_dealloc(tmem, spec.tmem_columns, pair=spec.pair)
@@ -76,13 +78,5 @@ def _init_barriers(spec: Sm100Spec, shared: Shared, accumulators: sync.Ring) -> 
         sync.fence_mbarrier_init()
 
 
-def _sync_cluster(spec: Sm100Spec) -> None:
-    if spec.cluster_size == 1:
-        sync.sync_threads()
-    else:
-        sync.cluster_arrive_relaxed()
-        sync.cluster_wait()
-
-
 def compile_arguments(spec: Sm100Spec) -> tuple[Any, ...]:
-    return launch, bwkernels_sm100, spec, 1, *launch_arguments()
+    return launch, bwkernels_sm100, spec, *launch_arguments()

@@ -7,11 +7,10 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
-from bwkernels.gemm.parts.load import load_warp, warm_up
-from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments
+from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
+from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
 from bwkernels.gemm.sm90.mma import consumer_warps
 from bwkernels.gemm.sm90.spec import Sm90Spec
-from bwkernels.gemm.spec import SHARED_CAPACITY
 from bwkernels.schedulers import AtomicScheduler, Scheduler, StaticScheduler
 
 
@@ -22,11 +21,12 @@ def bwkernels_sm90(plan: Plan) -> None:
     load, scheduler = spec.epilogue_warps, spec.epilogue_warps + 1
     shared, turns = _allocate(plan)
     if warp == load:
-        warm_up(plan)
+        prefetch_maps(plan)
     elif warp == scheduler and sync.elect_one():
         _init_barriers(spec, shared, turns)
-    _publish_barriers(spec)
-    sync.launch_dependents()
+    meet_cluster(spec)
+    if warp == load:
+        warm_up(plan)
     sync.wait_for_previous_kernel()
 
     # No sync ends the kernel: each ring's producer drains it, so no signal finds its CTA gone.
@@ -66,14 +66,6 @@ def _init_barriers(spec: Sm90Spec, shared: Shared, turns: cute.Pointer | None) -
         sync.fence_mbarrier_init()
 
 
-def _publish_barriers(spec: Sm90Spec) -> None:
-    if spec.cluster_size == 1:
-        sync.sync_threads()
-    else:
-        sync.cluster_arrive_relaxed()
-        sync.cluster_wait()
-
-
 def _set_registers(spec: Sm90Spec, *, consumer: bool) -> None:
     if spec.register_split is not None:
         change, count = (
@@ -83,6 +75,4 @@ def _set_registers(spec: Sm90Spec, *, consumer: bool) -> None:
 
 
 def compile_arguments(spec: Sm90Spec) -> tuple[Any, ...]:
-    # A small kernel keeps to half the registers, so that the next one can start beside it.
-    small = spec.accumulators <= 32 and 2 * (spec.shared_bytes + 1024) <= SHARED_CAPACITY + 1024
-    return launch, bwkernels_sm90, spec, 2 if small else 1, *launch_arguments()
+    return launch, bwkernels_sm90, spec, *launch_arguments()

@@ -11,6 +11,7 @@ from bwkernels.gemm.parts.epilogue import Epilogue
 from bwkernels.gemm.parts.plan import Plan, Shared
 from bwkernels.gemm.parts.stream_k import Partials
 from bwkernels.gemm.parts.work import Place, Work
+from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred
 from bwkernels.gemm.sm90.wgmma import Accumulator
 from bwkernels.schedulers import Tiles
 
@@ -49,6 +50,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     part = divide(group, spec.groups_per_tile)[1]
     row = part * spec.group_rows + 16 * warp_in_group
     epilogue = Epilogue.of_warp(plan, shared, warp, row, Int32(0))
+    stores = _stores(epilogue)
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
     turns = Turns.of_group(barriers, group)
     if cutlass.const_expr(spec.pingpong):  # noqa: SIM102
@@ -58,10 +60,13 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
         work = plan.grid.work(tiles.current(), place)
         if work.k_begin < work.k_end:  # Stream-K has empty units.
             accumulator = Accumulator.of_group(spec, part)
-            _multiply_tile(shared, place, work, accumulator, operands, turns)
+            _multiply_tile(shared, place, work, accumulator, operands, turns, stores)
             if _has_whole_sum(plan, place, warp, tiles.current(), accumulator):
-                epilogue.write_tile(accumulator, work)
+                stores.take(accumulator, work)
+            else:
+                stores.clear()
         tiles.advance()
+        stores.flush_unless(_is_long_tile(plan, tiles))
         if cutlass.const_expr(spec.pingpong):
             _skip_tile(plan, tiles, operands)
     epilogue.finish()
@@ -75,6 +80,7 @@ def _multiply_tile(
     accumulator: Accumulator,
     operands: sync.Cursor,
     turns: Turns,
+    stores: AtOnce | Deferred,
 ) -> None:
     """Keep one stage's MMAs queued behind the last's, so a slot is released one step late.
 
@@ -87,6 +93,7 @@ def _multiply_tile(
         _multiply_slot(shared, accumulator, operands, True)
         accumulator.wait_for_all_but_last()
         sync.mbarrier_arrive_mask(finished.empty, place.suppliers())
+        stores.step()
     turns.pass_on()
     accumulator.wait()
     sync.mbarrier_arrive_mask(operands.previous().empty, place.suppliers())
@@ -106,6 +113,17 @@ def _skip_tile(plan: Plan, tiles: Tiles, operands: sync.Cursor) -> None:
     if tiles.valid():
         operands.skip(plan.grid.k_blocks)
         tiles.advance()
+
+
+def _stores(epilogue: Epilogue) -> AtOnce | Deferred:
+    return Deferred.empty(epilogue) if epilogue.store.spec.defers_stores else AtOnce(epilogue)
+
+
+def _is_long_tile(plan: Plan, tiles: Tiles) -> cutlass.Boolean:
+    """Whether the loop over the current tile's K blocks will take a step for each piece."""
+    long = tiles.valid() & (plan.grid.k_blocks > len(plan.spec.pieces))
+    stream_k = plan.grid.stream_k
+    return long if stream_k is None else long & (tiles.current() < stream_k.whole_tiles)
 
 
 def _has_whole_sum(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bwkernels.gemm.spec import KernelSpec
 
 MMA_M = 64
-_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 128}  # In a thread, by the number of consumer warpgroups.
+_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96}  # In a thread, by the number of consumer warpgroups.
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ class Sm90Spec(KernelSpec):
     @property
     def accumulators(self) -> int:
         return self.group_rows * self.tile[1] // 128
+
+    @property
+    def defers_stores(self) -> bool:
+        """Whether a finished tile can wait in registers, rounded, beside the next one's sums."""
+        fits = self.consumer_groups < 3 and self.accumulators <= 128
+        halves = self.signature.out_dtype.itemsize == 2
+        return fits and halves and not self.pingpong and self.split_k == 1
 
     @property
     def register_split(self) -> tuple[int, int] | None:

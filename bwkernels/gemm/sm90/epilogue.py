@@ -1,0 +1,82 @@
+"""When a consumer warp stores its part of a tile.
+
+Hopper's accumulators are registers, so storing them at once leaves the tensor cores idle, unless
+another warpgroup has work for them (ping-pong). But rounded to 16 bits a tile takes half the
+registers, and can wait beside the next one's sums, to leave one piece for each K block.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Int32
+
+from bwkernels.dsl import Registers, jit
+from bwkernels.gemm.parts.epilogue import Epilogue
+from bwkernels.gemm.parts.work import Work
+from bwkernels.gemm.sm90.wgmma import Accumulator
+
+
+@dataclass(frozen=True)
+class AtOnce:
+    epilogue: Epilogue
+
+    def take(self, accumulator: Accumulator, work: Work) -> None:
+        self.epilogue.write_tile(accumulator, work)
+
+    def clear(self) -> None:
+        """Nothing is ever held."""
+
+    def step(self) -> None:
+        """So nothing is left to store."""
+
+    def flush_unless(self, more_steps: Boolean) -> None:
+        """Nor here."""
+
+
+@dataclass(frozen=True)
+class Deferred:
+    epilogue: Epilogue
+    words: tuple[Registers, ...]  # Of each piece.
+    origin: Registers  # The waiting tile's row, column and two batch indices.
+    written: Registers
+
+    @classmethod
+    def empty(cls, epilogue: Epilogue) -> "Deferred":
+        pieces = epilogue.store.spec.pieces
+        words = tuple(Registers.holding(*[0] * (piece.registers // 2)) for piece in pieces)
+        return cls(epilogue, words, Registers.holding(0, 0, 0, 0), Registers.holding(len(pieces)))
+
+    def take(self, accumulator: Accumulator, work: Work) -> None:
+        fetched = self.epilogue.fetch(work)
+        for piece, words in zip(self.epilogue.store.spec.pieces, self.words, strict=True):
+            words.set(*self.epilogue.compute(piece, accumulator.read(piece), fetched, work))
+        self.origin.set(work.row, work.column, work.inner_batch, work.outer_batch)
+        self.written.set(0)
+
+    def clear(self) -> None:
+        """Shows the compiler that the last tile's registers were free during stream-K's sums."""
+        for piece, words in zip(self.epilogue.store.spec.pieces, self.words, strict=True):
+            words.set(*[0] * (piece.registers // 2))
+
+    @jit
+    def step(self) -> None:
+        """Store the next piece, if one is waiting."""
+        pieces, written = self.epilogue.store.spec.pieces, self.written.get()[0]
+        if written < len(pieces):
+            for number in cutlass.range_constexpr(len(pieces)):
+                if written == number:
+                    self.epilogue.write(pieces[number], self.words[number].get(), self._work())
+            self.written.set(written + 1)
+
+    @jit
+    def flush_unless(self, more_steps: Boolean) -> None:
+        """Store the tile that was just taken, unless a step for each piece is sure to come."""
+        pieces = self.epilogue.store.spec.pieces
+        if ~more_steps & (self.written.get()[0] == 0):
+            for number in cutlass.range_constexpr(len(pieces)):
+                self.epilogue.write(pieces[number], self.words[number].get(), self._work())
+            self.written.set(len(pieces))
+
+    def _work(self) -> Work:
+        row, column, inner_batch, outer_batch = self.origin.get()
+        return Work(row, column, inner_batch, outer_batch, Int32(0), Int32(0))
