@@ -1,6 +1,6 @@
 """`gemm` without autograd, and `explain`: tensors -> problem -> configuration -> launch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,11 +18,31 @@ from bwkernels.runtime.compiler import Artifacts
 from bwkernels.runtime.device import Device, flagship
 from bwkernels.runtime.targets import target_for
 
+Prepared = Callable[..., torch.Tensor]  # Takes a, b, bias, c, alpha, beta and out.
+
 _MAX_CALLS = 4096
-_calls: dict[tuple[Any, ...], EmptyCall] = {}
+_calls: dict[tuple[Any, ...], Prepared] = {}
+shortcuts: dict[Any, Any] = {}  # For callers with a quicker way to find a call. Forgotten with it.
 
 
 def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    use_2cta: bool | None = None,
+    bias: torch.Tensor | None = None,
+    c: torch.Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: str | None = None,
+    out: torch.Tensor | None = None,
+    *options: Any,
+) -> torch.Tensor:
+    """`activation(alpha * (a @ b) + beta * c + bias)`, with the arguments of `prepared`."""
+    call = prepared(a, b, use_2cta, bias, c, alpha, beta, activation, out, *options)
+    return call(a, b, bias, c, alpha, beta, out)
+
+
+def prepared(
     a: torch.Tensor,
     b: torch.Tensor,
     use_2cta: bool | None = None,
@@ -36,11 +56,8 @@ def gemm(
     batch_invariant: bool = False,
     max_sms: int | None = None,
     config: GemmConfig | None = None,
-) -> torch.Tensor:
-    """`activation(alpha * (a @ b) + beta * c + bias)`.
-
-    A call like an earlier one skips every check and choice, so its key holds all that they read.
-    """
+) -> Prepared:
+    """A call like an earlier one skips every check and choice, so its key holds all they read."""
     key: tuple[Any, ...] | None
     try:
         # `_traits` twice, spelled out: this is most of what a plain call costs in Python.
@@ -65,18 +82,19 @@ def gemm(
         request = Request(a, b, use_2cta, bias, c, alpha, beta, *options)
         result = _checked_result(request)
         if lazy := _lazy_tensors(request):
-            return _gemm_of_lazy(request, lazy)
+            return lambda *_: _gemm_of_lazy(request, lazy)
         call = _prepare(request, result)
         if len(_calls) >= _MAX_CALLS:
             forget_calls()
         if key is not None:
             _calls[key] = call
-    return call(a, b, bias, c, alpha, beta, out)
+    return call
 
 
 def forget_calls() -> None:
     """Make the next calls choose their configurations anew, after a tuning run for one."""
     _calls.clear()
+    shortcuts.clear()
 
 
 def _traits(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
@@ -100,8 +118,10 @@ def _lazy_tensors(request: Request) -> dict[str, str]:
 
 def _gemm_of_lazy(request: Request, lazy: Iterable[str]) -> torch.Tensor:
     given = request.tensors()
-    stored = {name: torch.empty_like(given[name]).copy_(given[name].detach()) for name in lazy}
-    result = gemm(**(request._asdict() | stored))
+    stored: dict[str, Any] = {
+        name: torch.empty_like(given[name]).copy_(given[name].detach()) for name in lazy
+    }
+    result = gemm(*request._replace(**stored))
     return given["out"].copy_(result) if "out" in stored else result
 
 

@@ -58,10 +58,11 @@ def backward(multiply: Multiply, ctx: Any, grad: Tensor) -> tuple[Maybe, Maybe, 
         grad_bias = _summed(grad, bias_form)
     if grad.dtype != a_form.dtype and (wants_a or wants_b):
         grad = grad.to(a_form.dtype)
+    batch, options = grad.shape[:-2], _inherited(options)
     if wants_a:
-        grad_a = _summed_product(multiply, grad, b.mT, a_form, _inherited(options))
+        grad_a = _summed_product(multiply, grad, b.mT, batch, a_form, options)
     if wants_b:
-        grad_b = _summed_product(multiply, a.mT, grad, b_form, _inherited(options))
+        grad_b = _summed_product(multiply, a.mT, grad, batch, b_form, options)
     return grad_a, grad_b, grad_bias, grad_c
 
 
@@ -123,11 +124,19 @@ def _summed(grad: Tensor, form: _Form, scale: float = 1) -> Tensor:
 
 
 def _summed_product(
-    multiply: Multiply, left: Tensor, right: Tensor, form: _Form, options: Options
+    multiply: Multiply,
+    left: Tensor,
+    right: Tensor,
+    batch: Sequence[int],
+    form: _Form,
+    options: Options,
 ) -> Tensor:
     """The gradient of an operand, laid out like the operand so that autograd need not copy it."""
-    if left.dim() > 2 or right.dim() > 2:
-        left, right = _with_broadcasts_in_k(left, right, form.shape[:-2])
+    if batch and (summed := _broadcast_dimensions(batch, form.shape[:-2])):
+        # The sum over the batches that share the operand becomes part of the product's own sum:
+        # one GEMM and one rounding, with no temporary for each batch.
+        left = _merged_into(left, summed, len(batch) + 2, -1)
+        right = _merged_into(right, summed, len(batch) + 2, -2)
     if len(form.shape) > 1 and form.strides[-2] == 1 and form.strides[-1] != 1:
         grad = multiply(right.mT, left.mT, None, None, options).mT
     else:
@@ -135,19 +144,9 @@ def _summed_product(
     return grad if grad.dim() == len(form.shape) else grad.reshape(form.shape)
 
 
-def _with_broadcasts_in_k(
-    left: Tensor, right: Tensor, batch: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Make the sum over the batches that share an operand part of the product's own sum.
-
-    That is one GEMM and one rounding, with no temporary for each batch. In the dimensions that
-    are summed, both factors have their full size.
-    """
-    rank = max(left.dim(), right.dim())
-    left, right = (t if t.dim() == rank else t[(None,) * (rank - t.dim())] for t in (left, right))
-    full = [y if x == 1 else x for x, y in zip(left.shape[:-2], right.shape[:-2], strict=True)]
-    if not (summed := _broadcast_dimensions(full, batch)):
-        return left, right
-    places = list(range(rank - 2 - len(summed), rank - 2))
-    left, right = (t.movedim(summed, places).flatten(places[0], -2) for t in (left.mT, right))
-    return left.mT, right
+def _merged_into(factor: Tensor, summed: list[int], rank: int, k: int) -> Tensor:
+    """Make some batch dimensions, in which `factor` is not broadcast, part of its dimension `k`."""
+    if factor.dim() < rank:
+        factor = factor[(None,) * (rank - factor.dim())]
+    places = list(range(rank + k - len(summed), rank + k))
+    return (factor if summed == places else factor.movedim(summed, places)).flatten(places[0], k)

@@ -1,0 +1,61 @@
+"""Autocast treats `gemm` and `linear` as it treats `F.linear`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bwkernels
+from tests.pytorch.support import autocast, check_gradients, draw, leaves, reference
+
+M, N, K = 8, 16, 24
+
+
+def through_the_operator(x, weight, bias):
+    return torch.ops.bwkernels.gemm(x, weight.t(), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("function", [bwkernels.linear, through_the_operator])
+def test_float32_inputs_are_lowered_and_get_float32_gradients(target, function, dtype):
+    if target.precompiling:
+        function = bwkernels.linear  # The dispatcher has no autocast for meta tensors.
+    inputs = leaves(target, (M, K), (N, K), (N,), dtype=torch.float32)
+    lowered = autocast(target, dtype)(function)
+    assert lowered(*inputs).dtype == dtype
+    check_gradients(target, lowered, F.linear, inputs)
+
+
+def test_mixed_dtypes_are_rounded_as_for_f_linear(target):
+    x, weight = draw(target, M, K, dtype=torch.float16), draw(target, N, K).float() * 1.001
+    bias = draw(target, N).float() * 1.001
+    with autocast(target):
+        target.check_equal(bwkernels.linear(x, weight, bias), F.linear(x, weight, bias))
+
+
+def test_a_float32_result_keeps_its_addends_unrounded(target):
+    a, b = draw(target, M, K).float(), draw(target, K, N).float()
+    bias, c = draw(target, N).float() + 4096, draw(target, M, N).float() + 4096
+    with autocast(target):
+        result = bwkernels.gemm(a, b, bias=bias, c=c, out_dtype=torch.float32)
+    assert result.dtype == torch.float32
+    target.check_equal(result, reference(a, b, bias=bias, c=c))
+
+
+def test_what_autocast_leaves_alone(target):
+    a = draw(target, K, K)
+    with autocast(target):
+        for operand in (a.double(), a.long()):
+            with pytest.raises(TypeError, match=f"got {operand.dtype}"):
+                bwkernels.gemm(operand, operand)
+        with pytest.raises(TypeError, match=r"got torch\.float32"):
+            bwkernels.gemm(a.float(), a.float(), out=torch.empty_like(a))
+        with autocast(target, enabled=False), pytest.raises(TypeError, match=r"torch\.float32"):
+            bwkernels.gemm(a.float(), a.float())
+
+
+def test_the_cpus_autocast_does_not_reach_a_gpu(target):
+    if not target.on_gpu:
+        pytest.skip("needs a GPU")
+    a = draw(target, K, K).float()
+    with torch.autocast("cpu"), pytest.raises(TypeError, match=r"got torch\.float32"):
+        bwkernels.gemm(a, a)

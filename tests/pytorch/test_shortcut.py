@@ -1,0 +1,79 @@
+"""A repeated plain call takes a shortcut, and nothing else does."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import bwkernels
+from bwkernels.gemm import api
+from bwkernels.pytorch import shortcut
+from tests.pytorch.support import autocast, draw, reference
+
+
+@pytest.fixture
+def known(target):
+    """Two operands that have been multiplied before. Meta tensors need an offset to count."""
+    a, b = draw(target, 17, 32)[1:, :16], draw(target, 17, 16)[1:]
+    api.forget_calls()
+    bwkernels.gemm(a, b)
+    return a, b
+
+
+def test_a_repeated_call_takes_it(target, known, monkeypatch):
+    a, b = known
+    monkeypatch.setattr(api, "prepared", None)
+    a.copy_(draw(target, 16, 16))
+    target.check_equal(bwkernels.gemm(a, b), reference(a, b))
+    api.forget_calls()
+    assert shortcut.repeat(a, b) is None
+
+
+def test_tensors_that_only_look_alike_do_not(target, known):
+    a, b = known
+    shifted = draw(target, 16, 32)[:, 1:17]
+    for pair in (
+        (shifted, b),
+        (torch._neg_view(a), b),
+        (a, torch._neg_view(b)),
+        (a, b.t()),
+        (b, a),
+    ):
+        assert shortcut.repeat(*pair) is None
+        for _ in range(2):
+            target.check_equal(bwkernels.gemm(*pair), reference(*pair))
+            pair[0].add_(1)
+    with pytest.raises(TypeError, match="same dtype"):
+        bwkernels.gemm(a, b.view(torch.float16))
+
+
+def test_a_freed_storage_is_noticed(target):
+    a, b = draw(target, 16, 16), draw(target, 16, 16)
+    bwkernels.gemm(a, b)
+    b.untyped_storage().resize_(0)
+    if not target.precompiling:
+        with pytest.raises(ValueError, match="no memory"):
+            bwkernels.gemm(a, b)
+
+
+def test_whatever_watches_calls_still_sees_them(target, known):
+    a, b = known
+    for watcher in (autocast(target, torch.float16), forward_ad.dual_level(), torch.device("cpu")):
+        if not target.precompiling:
+            with watcher:
+                assert shortcut.repeat(a, b) is None
+    assert "bwkernels.gemm" in make_fx(lambda a, b: bwkernels.gemm(a, b))(a, b).code
+    traced = torch.jit.trace(lambda a, b: bwkernels.gemm(a, b), (a, b), check_trace=False)
+    assert "bwkernels::gemm" in str(traced.graph)
+    weight = b.detach().requires_grad_()
+    with torch.no_grad():
+        bwkernels.gemm(a, weight)
+    assert bwkernels.gemm(a, weight).requires_grad
+
+
+def test_each_emulated_architecture_runs_its_own_kernel(target, known):
+    if not target.emulated:
+        pytest.skip("needs the emulator")
+    with bwkernels.emulate("sm_90a" if target.arch == "sm_100a" else "sm_100a") as other:
+        bwkernels.gemm(*known)
+    assert f".target {other.arch}" in other.launches[0].ptx
