@@ -60,7 +60,7 @@ class Request(NamedTuple):
     space: str
     size: int
     writes: bool
-    strong: bool = False
+    scope: Scope | None = None
 
     def locate(
         self, warp: Warp, addresses: Array, event: Event | None = None
@@ -114,7 +114,7 @@ class Request(NamedTuple):
 
     def _access(self, warp: Warp, space: Space, event: Event | None) -> Access:
         event = warp.clock.current(space) if event is None else event
-        return Access(warp, self.site, event, Proxy.GENERIC, self.writes, self.strong)
+        return Access(warp, self.site, event, Proxy.GENERIC, self.writes, self.scope)
 
     def _locate_private(self, warp: Warp, space: str, offsets: Array) -> Located:
         data = warp.grid.parameters if space == "param" else warp.unit(_LocalMemory).data

@@ -4,7 +4,8 @@ An event is one asynchronous operation, or a warp's ordinary accesses between tw
 Events are numbered, and a set of them is an int with one bit each. That serves as a vector clock
 in which asynchronous operations, which finish in any order, need no thread of their own.
 
-The lanes of a warp share one clock, so races between them are not found.
+The lanes of a warp share one clock, so races between them are not found. At the strict level, a
+lane's signal covers the accesses of other lanes only once the warp has met at a barrier.
 """
 
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ Event = int
 EventSet = int
 EVERYTHING: EventSet = -1
 PREVIOUS_KERNEL: EventSet = 1  # Event 0.
+_NO_WARP_SYNC = "one lane acts for the others without a bar.warp.sync first"
 
 
 class Scope(IntEnum):
@@ -50,6 +52,7 @@ class Events:
         self._count = 0
         self.in_space = [0] * len(Space)
         self.consumed: EventSet = 0  # See Clock.feed_tensor_core.
+        self.withheld: EventSet = 0  # Left out of a signal because other lanes made them.
 
     def new(self, space: Space = Space.OTHER) -> Event:
         self._count += 1
@@ -69,7 +72,14 @@ class Access:
     event: Event
     proxy: Proxy
     writes: bool
-    strong: bool = False  # Atomic, relaxed or volatile: two such accesses do not race.
+    scope: Scope | None = None  # Only atomic, relaxed and volatile accesses have one.
+
+    def is_atomic_with(self, other: "Access") -> bool:
+        """Whether the scope of each includes the other's thread. Then the two do not race."""
+        if self.scope is None or other.scope is None:
+            return False
+        scope = min(self.scope, other.scope)
+        return self.warp.clock.audiences[scope] is other.warp.clock.audiences[scope]
 
     def follows(self, earlier: "Access") -> bool:
         return self.warp.clock.missing_order(earlier, self) is None
@@ -105,8 +115,9 @@ class Clock:
         self._warp = warp
         self._events = warp.grid.events
         self._strict = warp.grid.strict
-        self._audiences = (warp.cta, warp.cta.cluster, warp.grid)
-        self._open: dict[Space, Event] = {}
+        self.audiences = (warp.cta, warp.cta.cluster, warp.grid)
+        self._open: dict[tuple[Space, int], Event] = {}  # By space and, if strict, by lanes.
+        self._unsynced: dict[int, EventSet] = {}  # By lanes: what the other lanes cannot pass on.
         # Earlier in execution order, which even relaxed signals carry.
         self.heard: EventSet = 1 << warp.cta.started
         # Proven kernels load weights early, which is safe only if the previous kernel spares them.
@@ -132,12 +143,30 @@ class Clock:
 
     def current(self, space: Space) -> Event:
         """The event that an ordinary access made now belongs to."""
-        if space not in self._open:
-            self._open[space] = self._events.new(space)
-            self.learn(1 << self._open[space])
+        lanes = self._warp.mask if self._strict and space else 0
+        event = self._open.get((space, lanes))
+        if event is None:
+            event = self._open[space, lanes] = self._events.new(space)
+            self.learn(1 << event)
             if space is Space.REMOTE_SHARED:
-                self.remote |= 1 << self._open[space]
-        return self._open[space]
+                self.remote |= 1 << event
+            if lanes:
+                self._unsynced[lanes] = self._unsynced.get(lanes, 0) | 1 << event
+        return event
+
+    def sync_lanes(self) -> None:
+        """The running lanes meet, so from now on any of them speaks for the accesses of all."""
+        self._open.clear()
+        if self._unsynced:
+            absent = ~self._warp.mask
+            self._unsynced = {lanes: own for lanes, own in self._unsynced.items() if lanes & absent}
+
+    def _of_other_lanes(self) -> EventSet:
+        events = 0
+        for lanes, own in self._unsynced.items():
+            if lanes & ~self._warp.mask:
+                events |= own
+        return events
 
     def learn(self, events: EventSet) -> None:
         self.heard |= events
@@ -145,18 +174,21 @@ class Clock:
 
     def signal(self, scope: Scope, *, release: bool) -> Message:
         """What an arrival or a strong write made now carries."""
-        self._open.clear()
+        self.sync_lanes()
         self._warp.polls.clear()
         released: dict[object, EventSet] = {
-            self._audiences[level]: self.seen if release else self._released[level]
+            self.audiences[level]: self.seen if release else self._released[level]
             for level in range(scope + 1)
         }
+        if withheld := self._of_other_lanes():
+            self._events.withheld |= withheld
+            released = {audience: events & ~withheld for audience, events in released.items()}
         return Message(self.heard, self.proxied, self.offered, released)
 
     def completion(self, events: EventSet) -> Message:
         """What the barrier gets when asynchronous operations issued now are over."""
         self._open.clear()
-        released: dict[object, EventSet] = dict.fromkeys(self._audiences[: Scope.GPU], events)
+        released: dict[object, EventSet] = dict.fromkeys(self.audiences[: Scope.GPU], events)
         return Message(self.heard | events, self.proxied, self.offered, released)
 
     def observe(self, message: Message, scope: Scope, *, acquire: bool) -> None:
@@ -164,7 +196,7 @@ class Clock:
         self.proxied |= message.proxied
         self.offered |= message.offered
         for level in range(scope + 1):
-            if events := message.released.get(self._audiences[level]):
+            if events := message.released.get(self.audiences[level]):
                 if acquire:
                     self.seen |= events
                 else:
@@ -188,13 +220,14 @@ class Clock:
         """Proven kernels let TMA overwrite, with no proxy fence, what they have loaded from shared
         memory and passed on to the tensor core: those loads have evidently finished.
         """
-        if not self._strict and Space.SHARED in self._open:
-            self._events.consumed |= 1 << self._open.pop(Space.SHARED)
+        if not self._strict and (Space.SHARED, 0) in self._open:
+            self._events.consumed |= 1 << self._open.pop((Space.SHARED, 0))
 
     def missing_order(self, earlier: Access, access: Access) -> str | None:
         """Why `access`, made now, is not ordered after `earlier`; None if it is."""
         event = earlier.event
-        if access.proxy is Proxy.TENSOR and earlier.proxy is Proxy.TENSOR:
+        both_tensor = access.proxy is Proxy.TENSOR and earlier.proxy is Proxy.TENSOR
+        if both_tensor:
             pipelined = self.tensor_pipeline >> event & self.tensor_pipeline >> access.event
             if (pipelined | self.tensor_waited >> event) & 1:
                 return None
@@ -202,8 +235,10 @@ class Clock:
             return self._why_not_heard(earlier)
         if earlier.proxy is Proxy.GENERIC:
             return self._missing_acquire(earlier) or self._missing_proxy_fence(earlier, access)
-        if access.proxy is Proxy.TENSOR:
-            return self._missing_tensor_fence(earlier)
+        if both_tensor:
+            if self._strict and not self.tensor_fenced >> event & 1:
+                return "no tcgen05.fence::after_thread_sync follows the wait"
+            return None
         # A finished read needs nothing more, nor does a write that is asynchronously replaced.
         if earlier.writes and (access.proxy is Proxy.GENERIC or not access.writes):
             return self._missing_acquire(earlier)
@@ -222,19 +257,15 @@ class Clock:
     def _missing_acquire(self, earlier: Access) -> str | None:
         if self.seen >> earlier.event & 1:
             return None
+        if self._events.withheld >> earlier.event & 1:
+            return f"a release or an acquire is missing, or else {_NO_WARP_SYNC}"
         return "the signals between them lack a release or an acquire of enough scope"
 
     def _missing_proxy_fence(self, earlier: Access, access: Access) -> str | None:
-        if access.proxy is Proxy.GENERIC or self.proxied >> earlier.event & 1:
+        if access.proxy is Proxy.GENERIC:
             return None
+        if self.proxied >> earlier.event & 1:
+            return _NO_WARP_SYNC if self._of_other_lanes() >> earlier.event & 1 else None
         if not earlier.writes and self._events.consumed >> earlier.event & 1:
             return None
         return "no fence.proxy.async lies between the generic and the async proxy"
-
-    def _missing_tensor_fence(self, earlier: Access) -> str | None:
-        if not self._strict or self.tensor_fenced >> earlier.event & 1:
-            return None
-        # An acquiring wait is enough for what TMA wrote, but not for other tcgen05 work.
-        if earlier.proxy is not Proxy.TENSOR and self.seen >> earlier.event & 1:
-            return None
-        return "no tcgen05.fence::after_thread_sync follows the wait"

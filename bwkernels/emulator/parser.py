@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from bwkernels.emulator.session import Dim3
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_INLINE_ASM = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
 _TOKEN = re.compile(
     r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$%]+)\s*:(?!:)|\.loc\s(?P<loc>[^\n]*)|(?P<text>[^;]*);)"
@@ -76,7 +77,9 @@ def split_operands(text: str) -> list[str]:
 
 
 def parse(ptx: str) -> list[Entry]:
-    text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), ptx)
+    # The compiler numbers the lines of inline assembly as if they were further lines of Python.
+    text = _INLINE_ASM.sub(lambda match: re.sub(r"\.loc\s.*", "", match[0]), ptx)
+    text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text))
     module_level = re.findall(r"^(?:\.\w+ )?\.shared\s[^;]*", text, re.MULTILINE)
     entries = []

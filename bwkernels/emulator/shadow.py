@@ -94,7 +94,7 @@ class Shadow:
         self, records: _Records, page: int, mask: int, access: Access, cleared: set[Access]
     ) -> None:
         for bits, earlier in records:
-            if earlier in cleared or not bits & mask or (earlier.strong and access.strong):
+            if earlier in cleared or not bits & mask or access.is_atomic_with(earlier):
                 continue
             reason = access.warp.clock.missing_order(earlier, access)
             if reason:

@@ -218,7 +218,7 @@ FAULTS = [
     ("hand_over", ".*// for the slot", "", "race|protocol", "rank [01]"),
     ("hand_over", spin(1) + r"[\s\S]*the end", "", "protocol", "exit"),
     ("counter", "acq_rel", "relaxed", "race", "byte [48] of memory"),
-    ("counter", "acq_rel.gpu", "acq_rel.cta", "race", "enough scope"),
+    ("counter", "acq_rel.gpu", "acq_rel.cta", "race", r"write of byte 0[\s\S]*atom"),
     ("counter", r"\[d0\+4\]", "[g1+4]", "race", "write of byte 4.*earlier write"),
     ("pair", ".*// before the allocation", "", "protocol", "may not have started"),
     ("pair", ".*// before the release", "", "race|memory", "may be in use|not all allocated"),
@@ -253,6 +253,14 @@ FAULTS = [
 ]
 
 STRICT_FAULTS = [
+    ("pipeline", "bar.warp.sync -1;", "", "race", "without a bar.warp.sync"),
+    (
+        "pipeline",
+        r"(mbarrier.arrive.shared.b64 _, \[smem\+8\]);",
+        r"elect.sync _|p0, -1; @p0 \1, 32;",
+        "race",
+        "without a bar.warp.sync",
+    ),
     ("hand_over", "arrive.relaxed.cluster", "arrive.relaxed.cta", "race", "has CTA scope"),
     ("hand_over", "parity.relaxed.cluster", "parity.relaxed.cta", "race", "lacks cluster scope"),
     ("pair", "tcgen05.fence::after.*", "", "race", "after_thread_sync"),
@@ -292,6 +300,17 @@ def test_a_race_names_both_accesses_and_its_seed_replays_it():
     assert "ld.shared.u32 r1" in run("pipeline").ptx.splitlines()[int(earlier[1]) - 1]
     assert "seed=3" in str(first)
     assert str(fault(first.seed)) == str(first) == str(pickle.loads(pickle.dumps(first)))
+
+
+def test_line_information_inside_inline_assembly_is_ignored():
+    body = """.loc 1 7 0
+    // begin inline asm
+    .loc 1 9 0
+    trap;
+    // end inline asm
+    """
+    with pytest.raises(KernelFault, match=r"kernel\.py:7"):
+        run_ptx(body, rewrite=lambda ptx: ptx + '.file 1 "kernel.py"')
 
 
 def test_requests_steal_tiles_and_are_sometimes_refused_with_tiles_left():

@@ -63,7 +63,7 @@ def atomic(d: Decoder) -> None:
     d.modifiers.append(f"b{width(type_name)}")
     d.ignore(f"noftz|{CACHE_HINTS}")
     dtype, size = take_layout(d)
-    request = Request(d.site, take_space(d), size, writes=True, strong=True)
+    request = Request(d.site, take_space(d), size, writes=True, scope=scope)
     first = int(d.name == "atom")
     address = d.address(first)
     operands = [d.sources(first + 1 + i, type_name) for i in range(1 + (name == "cas"))]

@@ -20,7 +20,7 @@ from bwkernels.emulator.addressing import (
 )
 from bwkernels.emulator.decoder import Decoder, Registers, instruction
 from bwkernels.emulator.faults import require
-from bwkernels.emulator.ordering import Access, EventSet, Proxy, Space
+from bwkernels.emulator.ordering import Access, EventSet, Proxy, Scope, Space
 from bwkernels.emulator.parser import Instruction, split_operands
 from bwkernels.emulator.shared_memory import OFFSET_MASK, RANK_SHIFT, Pattern, chunk_pattern
 from bwkernels.emulator.values import Array, distinct, first_lane, signed
@@ -63,9 +63,10 @@ class _Copy:
             warp.grid.events.new(Space.GLOBAL if space == "global" else Space.SHARED)
             for space in (self.source, self.destination)
         )
+        scope = Scope.GPU if self.reduces else None
         return (
             Access(warp, self.site, source, Proxy.ASYNC, writes=False),
-            Access(warp, self.site, destination, Proxy.ASYNC, writes=True, strong=self.reduces),
+            Access(warp, self.site, destination, Proxy.ASYNC, writes=True, scope=scope),
         )
 
     def deliver(

@@ -34,6 +34,7 @@ def _teams(warp: Warp, members: Value) -> list[int]:
 @instruction("bar.warp.sync")
 def sync_warp(d: Decoder) -> None:
     d.converge(d.operands[0])
+    d.emit(lambda warp, r: warp.clock.sync_lanes())
 
 
 @instruction("activemask.b32")

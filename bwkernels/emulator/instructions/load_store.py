@@ -82,7 +82,7 @@ def load(d: Decoder) -> None:
     order, scope = d.take("relaxed", "acquire", "volatile"), take_scope(d, Scope.GPU)
     d.ignore(f"weak|{CACHE_HINTS}")
     dtype, size = take_layout(d)
-    request = Request(d.site, take_space(d), size, writes=False, strong=bool(order))
+    request = Request(d.site, take_space(d), size, writes=False, scope=scope if order else None)
     address, write = d.address(1), _register_writer(d, dtype)
     # One address can mean 32 places in local memory.
     private = request.space == "local" or (request.space == "generic" and d.symbols.local_bytes)
@@ -115,7 +115,7 @@ def store(d: Decoder) -> None:
     order, scope = d.take("relaxed", "release", "volatile"), take_scope(d, Scope.GPU)
     d.ignore(f"weak|{CACHE_HINTS}")
     dtype, size = take_layout(d)
-    request = Request(d.site, take_space(d), size, writes=True, strong=bool(order))
+    request = Request(d.site, take_space(d), size, writes=True, scope=scope if order else None)
     address, sources = d.address(0), d.sources(1, f"b{dtype.itemsize * 8}")
 
     def weak(warp: Warp, r: Registers) -> None:
