@@ -61,7 +61,6 @@ class Sizes(NamedTuple):
     swizzle: int
     along_m: int
     prefetch: int  # K blocks to bring into L2 while the previous kernel still runs.
-    lookahead: int
     a_readers: int  # The clusters that load each part of A: one for each column of tiles.
     b_readers: int
     a_streams: int  # Whether A is so large, and read so few times, that L2 should not keep it.

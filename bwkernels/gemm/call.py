@@ -145,7 +145,6 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
         swizzle=min(config.swizzle or 1, parts.tiles),
         along_m=config.raster == "m",
         prefetch=min(config.prefetch or 0, parts.k_blocks),
-        lookahead=config.lookahead or 0,
         a_readers=parts.tiles_n,
         b_readers=parts.tiles_m,
         a_streams=parts.tiles_n <= 2 and problem.m >= 4 * problem.n,

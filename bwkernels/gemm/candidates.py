@@ -15,7 +15,7 @@ from bwkernels.gemm.sm100.spec import Sm100Spec
 from bwkernels.gemm.spec import MAX_CLUSTER_SIZE, KernelSpec, Signature
 
 _FREE = GemmConfig()
-_RUN_TIME = ("swizzle", "raster", "prefetch", "lookahead")  # Changing these compiles nothing.
+_RUN_TIME = ("swizzle", "raster", "prefetch")  # Changing these compiles nothing.
 
 
 class Demands(NamedTuple):

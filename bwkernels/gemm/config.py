@@ -29,7 +29,6 @@ class GemmConfig:
     stream_k: bool | None = None
     fast_accum: bool | None = None
     prefetch: int | None = None
-    lookahead: int | None = None
 
     def __post_init__(self) -> None:
         for name, parts in (("tile", ("m", "n", "k")), ("cluster", ("m", "n"))):

@@ -109,13 +109,12 @@ def _complete(kernel: Kernel, problem: Problem, device: Device, demands: Demands
         raster="m" if along_m else "n",
         swizzle=max(1, round(math.sqrt(parts.clusters * along / across))),
         prefetch=_prefetch(spec, parts),
-        lookahead=0,
     )
     return Choice(spec, overlaid(config, demands.fixed), sms)
 
 
 def _prefetch(spec: KernelSpec, parts: Partition) -> int:
-    """As many K blocks as memory delivers between two kernels, if memory is what limits this one."""
+    """As many K blocks as memory delivers between two kernels, if memory is the limit."""
     if min(parts.tiles_m, parts.tiles_n) > 2:
         return 2
     return max(2, _PREFETCH_BYTES // max(spec.a.bytes, spec.b.bytes))

@@ -27,8 +27,6 @@ def load_warp(plan: Plan, shared: Shared) -> None:
             with operands.next() as slot:
                 if sync.elect_one():
                     _load_slot(plan, shared, place, work, k_block, slot)
-                    if (plan.lookahead > 0) & (k_block + plan.lookahead < work.k_end):
-                        _prefetch(plan, place, work, k_block + plan.lookahead)
         tiles.advance()
     # Not earlier: the next kernel's prefetches are to fill the lull in memory traffic from here on.
     sync.launch_dependents()

@@ -31,7 +31,6 @@ class Plan:
     addends: Addends | None
     grid: Grid
     prefetch: Int32
-    lookahead: Int32
     counters: Int64
     partials: Int64
 
@@ -118,7 +117,6 @@ def launch(
         Addends.build(spec, alpha, beta, addresses, sizes),
         Grid.build(spec, sizes),
         Int32(sizes.prefetch),
-        Int32(sizes.lookahead),
         counters,
         partials,
     )
