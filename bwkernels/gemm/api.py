@@ -71,7 +71,10 @@ def prepared(
         if not (bias is c is out is None):
             in_place = c is not None and out is not None and c.data_ptr() == out.data_ptr()
             key += (_traits(bias), _traits(c), _traits(out), beta == 0, in_place)
-        if not (use_2cta is max_sms is config is None and batch_invariant is False):
+        if (
+            not (use_2cta is None and max_sms is None and config is None)
+            or batch_invariant is not False
+        ):
             types = type(use_2cta), type(batch_invariant), type(max_sms)  # Since 1 == True == 1.0.
             key = (key, types, use_2cta, batch_invariant, max_sms, config)
         call = _calls.get(key)
