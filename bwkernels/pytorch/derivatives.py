@@ -4,6 +4,7 @@ Every product in them goes through `multiply`, which is differentiable in its tu
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def _through_activation(
 
 def _broadcast_dimensions(full: Sequence[int], shape: Sequence[int]) -> list[int]:
     missing = len(full) - len(shape)
-    ones = [i for i, size in enumerate(shape, missing) if size == 1 and full[i] != 1]
+    ones = [i for i, size in enumerate(shape, missing) if size != full[i]]
     return [*range(missing), *ones]
 
 
@@ -149,4 +150,8 @@ def _merged_into(factor: Tensor, summed: list[int], rank: int, k: int) -> Tensor
     if factor.dim() < rank:
         factor = factor[(None,) * (rank - factor.dim())]
     places = list(range(rank + k - len(summed), rank + k))
-    return (factor if summed == places else factor.movedim(summed, places)).flatten(places[0], k)
+    if summed != places:
+        factor = factor.movedim(summed, places)
+    shape, end = factor.shape, rank + k + 1  # `flatten` cannot take `is_grads_batched`'s tensors.
+    merged = math.prod(shape[places[0] : end])
+    return factor.reshape(*shape[: places[0]], merged, *shape[end:])

@@ -61,7 +61,7 @@ def gemm(
     """
     is_plain = (
         not is_dynamo_compiling()
-        and use_2cta is bias is c is activation is out is out_dtype is max_sms is config is None
+        and use_2cta is bias is c is activation is out is out_dtype is max_sms is config is None  # type: ignore[comparison-overlap]
         and alpha is beta is _ONE
         and batch_invariant is False
     )

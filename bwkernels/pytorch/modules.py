@@ -3,12 +3,15 @@
 from typing import TypeVar
 
 import torch
+import torch.fx
 from torch import nn
 from torch.nn.utils import parametrize
 
 from bwkernels.pytorch.functional import linear
 
 Model = TypeVar("Model", bound=nn.Module)
+
+torch.fx.wrap("linear")  # `symbolic_trace` records the call, as it would that of an `nn.Linear`.
 
 
 class Linear(nn.Linear):

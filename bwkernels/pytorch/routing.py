@@ -1,5 +1,6 @@
 """The cheapest way to the kernel on which everything that watches a call still sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     is_grad_enabled,
 )
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -77,7 +79,9 @@ def multiply_into(
 def _is_differentiated(tensor: Tensor) -> bool:
     if is_grad_enabled() and tensor.requires_grad:
         return True
-    return not is_dynamo_compiling() and forward_ad.unpack_dual(tensor).tangent is not None
+    if is_dynamo_compiling():
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _is_transformed() -> bool:
@@ -100,11 +104,13 @@ class _Gemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-        return *derivatives.backward(multiply, ctx, grad), None
+        # `is_grads_batched=True` passes tensors that only the dispatcher can take apart.
+        is_batched = not is_dynamo_compiling() and is_legacy_batchedtensor(grad)
+        return *derivatives.backward(ops.multiply if is_batched else multiply, ctx, grad), None
 
 
 # `Function.apply` only prepares for `torch.func`, which is not active here, and then calls this.
-_record = super(torch.autograd.Function, _Gemm).apply  # type: ignore[misc]
+_record: Callable[..., Tensor] = super(torch.autograd.Function, _Gemm).apply
 
 
 class _Transformed(torch.autograd.Function):

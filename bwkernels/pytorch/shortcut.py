@@ -7,7 +7,7 @@ autocast, dispatch modes, `torch.func` and tracing, and for the negative bit.
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, bfloat16, float16
 from torch._C import _is_torch_function_mode_enabled, is_grad_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
@@ -16,6 +16,7 @@ from bwkernels.gemm import api
 from bwkernels.runtime.targets import target_for
 
 _MOST_FOR_ONE_SHAPE = 4
+_DTYPES = (bfloat16, float16)  # Not float32, which a global switch may forbid at any time.
 
 
 def repeat(a: Any, b: Any) -> Tensor | None:
@@ -39,11 +40,13 @@ def repeat(a: Any, b: Any) -> Tensor | None:
 
 def remember(a: Tensor, b: Tensor) -> None:
     """After a call that went straight to the kernel."""
+    if a.dtype not in _DTYPES:
+        return
     if a.is_neg() or b.is_neg() or not _are_aligned(a.data_ptr(), b.data_ptr()):
         return
     target = None if a.is_cuda else target_for(a.device)  # Only a GPU's never changes.
     if a.is_cuda or target is not None:
-        guards = TensorGuards(a, b, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        guards = TensorGuards(a, b, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc, arg-type]
         newest = guards.check, a.requires_grad or b.requires_grad, target, api.prepared(a, b)
         older = api.shortcuts.get((a.shape, b.shape), ())
         api.shortcuts[a.shape, b.shape] = (newest, *older)[:_MOST_FOR_ONE_SHAPE]

@@ -54,7 +54,7 @@ BAD = [
     (TypeError, "fp32_precision", lambda: dict(a=ones(16, 32).float(), b=ones(32, 24).float())),
     (TypeError, "same dtype.*bfloat16 and torch.float16", lambda: dict(b=ones(32, 24).half())),
     (TypeError, "bias must be .* got torch.float64", lambda: dict(bias=ones(24).double())),
-    (TypeError, "out must be .* got torch.int32", lambda: dict(out=ones(16, 24).int())),
+    (TypeError, "out must be .* got torch.int64", lambda: dict(out=ones(16, 24).long())),
     (TypeError, "out_dtype must be .* got torch.float64", lambda: dict(out_dtype=torch.float64)),
     (TypeError, "out_dtype must be .* got 'float32'", lambda: dict(out_dtype="float32")),
     (

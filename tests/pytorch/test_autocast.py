@@ -47,9 +47,9 @@ def test_what_autocast_leaves_alone(target):
         for operand in (a.double(), a.long()):
             with pytest.raises(TypeError, match=f"got {operand.dtype}"):
                 bwkernels.gemm(operand, operand)
-        with pytest.raises(TypeError, match=r"got torch\.float32"):
+        with pytest.raises(TypeError, match="fp32_precision"):
             bwkernels.gemm(a.float(), a.float(), out=torch.empty_like(a))
-        with autocast(target, enabled=False), pytest.raises(TypeError, match=r"torch\.float32"):
+        with autocast(target, enabled=False), pytest.raises(TypeError, match="fp32_precision"):
             bwkernels.gemm(a.float(), a.float())
 
 
@@ -57,5 +57,5 @@ def test_the_cpus_autocast_does_not_reach_a_gpu(target):
     if not target.on_gpu:
         pytest.skip("needs a GPU")
     a = draw(target, K, K).float()
-    with torch.autocast("cpu"), pytest.raises(TypeError, match=r"got torch\.float32"):
+    with torch.autocast("cpu"), pytest.raises(TypeError, match="fp32_precision"):
         bwkernels.gemm(a, a)

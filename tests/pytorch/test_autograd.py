@@ -173,6 +173,16 @@ def test_vmap(target, shapes, dims):
     check_gradients(target, ours, theirs, leaves(target, *shapes))
 
 
+def test_batched_upstream_gradients(target):
+    inputs, upstream = leaves(target, (2, M, K), (K, N)), draw(target, 3, 2, M, N)
+    ours, theirs = (
+        torch.autograd.grad(function(*inputs), inputs, upstream, is_grads_batched=True)
+        for function in (bwkernels.gemm, reference)
+    )
+    for found, wanted in zip(ours, theirs, strict=True):
+        target.check_equal(found, wanted)
+
+
 def test_gradients_for_each_sample(target):
     def per_sample(function):
         gradient = torch.func.grad(lambda b, a: function(a, b).sum())

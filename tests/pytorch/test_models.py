@@ -66,11 +66,12 @@ def test_replacing_keeps_parameters_ties_hooks_and_checkpoints(target, products)
     assert hooked == [head] and len(products) == 1
 
 
-def test_a_replaced_model_can_be_copied_and_pickled(products):
+def test_a_replaced_model_can_be_copied_pickled_and_traced(products):
     model = bwkernels.replace_linears(nn.Linear(24, 16, dtype=torch.bfloat16))
-    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    traced = torch.fx.symbolic_trace(model)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), traced):
         clone.to("meta")(torch.empty(8, 24, dtype=torch.bfloat16, device="meta"))
-    assert len(products) == 2
+    assert len(products) == 3
 
 
 def test_parametrized_layers_are_replaced_and_subclasses_are_not(products):
