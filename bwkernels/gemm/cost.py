@@ -1,8 +1,187 @@
-from bwkernels.gemm.partition import partition
+"""A model of how long a kernel takes on a problem. It only has to put kernels in the right order.
+
+The main loop goes at the pace of the slowest of four: one SM working through its waves of tiles,
+L2, device memory, and the power limit. Starting, summing splits and the last store come on top.
+"""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bwkernels.gemm.elements import bits
+from bwkernels.gemm.layout import TileLayout, ceil_div
+from bwkernels.gemm.partition import Partition, partition
+from bwkernels.gemm.problem import Problem
+from bwkernels.gemm.sm90.spec import Sm90Spec
+from bwkernels.gemm.sm100.spec import Sm100Spec
+from bwkernels.gemm.spec import KernelSpec
+from bwkernels.runtime.device import Device
 
 
-def seconds(spec, problem, device, sms):
-    p = partition(spec, problem, sms)
-    return -(-p.tiles // p.clusters) * (
-        p.k_blocks * spec.tile[2] * (spec.cta_rows + 64) * (spec.tile[1] + 64)
+@dataclass(frozen=True)
+class Figures:
+    """Rates are for one SM and one microsecond. A step is 32 bytes of K for one result element."""
+
+    steps: float
+    narrowest: float  # An MMA with a smaller N is no quicker.
+    feed: float  # Bytes into shared memory.
+    outside: float  # What a byte beyond the tensor's edge costs TMA, in real ones.
+    l2: float  # Bytes out of L2, when every SM asks.
+    latency: float  # Of a load, which the stages have to cover.
+    block: float  # The barriers of one K block.
+    tile: float  # Going from one tile to the next.
+    exposed: float  # Bytes of a result that is stored while the tensor cores wait,
+    deferred: float  # and of one that only has to be rounded meanwhile.
+    sustained: float  # Steps at the power limit,
+    feed_power: float  # and what a byte from L2 costs of that power, in steps.
+    memory: float  # The share of the nominal bandwidth that is reached.
+    cluster: float  # Starting as a cluster.
+    crowded: float  # Leaving the next kernel too few SMs to start on early.
+    head_start: float  # What prefetching saves, if every SM does it.
+    last_store: float  # Bytes.
+    split: float
+    split_rate: float  # Bytes of partial sums between SMs.
+    stream: float
+    stream_rate: float  # Bytes of partial sums through L2.
+    blend: float  # The limits combine as a norm of this order, since near ties cost extra.
+
+
+# Fitted to timings of some 60 kernels on 170 shapes on an H100 SXM.
+HOPPER = Figures(
+    steps=196e3,
+    narrowest=54.5,
+    feed=162e3,
+    outside=1.95,
+    l2=85.4e3,
+    latency=0.289,
+    block=0.00657,
+    tile=0.287,
+    exposed=28.1e3,
+    deferred=86.7e3,
+    sustained=305e3,
+    feed_power=0.121,
+    memory=1,
+    cluster=0.0944,
+    crowded=0.834,
+    head_start=1.15,
+    last_store=93.7e3,
+    split=0.0947,
+    split_rate=25e3,
+    stream=3.2,
+    stream_rate=24.8e3,
+    blend=4.71,
+)
+# No Blackwell was timed. Its tensor cores do twice the work in a clock; the rest is Hopper's.
+BLACKWELL = dataclasses.replace(HOPPER, steps=2 * HOPPER.steps, sustained=2 * HOPPER.sustained)
+
+
+class _Costs(NamedTuple):
+    """What depends on the kernel alone, in microseconds. The first four are for one K block."""
+
+    multiply: float
+    feed: float
+    l2: float
+    power: float
+    tile: float
+    once: float
+    stream: float
+
+
+def microseconds(spec: KernelSpec, problem: Problem, device: Device, sms: int) -> float:
+    """`problem` is the MMA's: swapped already, if the kernel swaps."""
+    figures, costs, parts = _figures(spec), _costs(spec), partition(spec, problem, sms)
+    load = parts.tiles * spec.cluster_size * parts.k_blocks / device.sm_count
+    share = parts.clusters * spec.cluster_size / device.sm_count
+    memory = _memory_bytes(spec, problem, parts, device) / (figures.memory * device.bandwidth / 1e6)
+    memory = max(memory - figures.head_start * share, 0)
+    one_sm = _one_sm(spec, problem, parts, figures, costs)
+    time = _blend(figures, one_sm, load * costs.l2, load * costs.power, memory) + costs.once
+    return time + figures.crowded * (share > 0.5) + costs.stream * (parts.whole_tiles < parts.tiles)
+
+
+def _one_sm(
+    spec: KernelSpec, problem: Problem, parts: Partition, figures: Figures, costs: _Costs
+) -> float:
+    waves = ceil_div(parts.whole_tiles, parts.clusters)
+    streams = parts.whole_tiles < parts.tiles
+    blocks = waves * parts.k_blocks + streams * parts.share
+    plain = _blend(figures, costs.multiply, costs.feed)
+    time = blocks * (plain + figures.block) + (waves + streams - 1) * costs.tile
+    edges = (
+        (spec.a, parts.tiles_m, parts.tiles_m * spec.cluster_tile[0] - problem.m),
+        (spec.b, parts.tiles_n, parts.tiles_n * spec.cluster_tile[1] - problem.n),
     )
+    for layout, tiles, overhang in edges:
+        if overhang:
+            # Some cluster meets a ragged tile at least once, and the others wait for it.
+            missing = layout.bytes * min(overhang / layout.rows, 1) / layout.loaders
+            slow = _blend(
+                figures, costs.multiply, costs.feed + missing * figures.outside / figures.feed
+            )
+            time += (slow - plain) * max(min(blocks, parts.k_blocks), blocks / tiles)
+    return time
+
+
+@functools.lru_cache(maxsize=1024)
+def _costs(spec: KernelSpec) -> _Costs:
+    figures, a, b = _figures(spec), spec.a, spec.b
+    rows, columns, depth = spec.cta_rows, spec.tile[1], spec.tile[2] / spec.mma_k
+    multiply = _mma_rows(spec) * _blend(figures, columns, figures.narrowest) * depth / figures.steps
+    fetched = _requested(a) / a.loaders + _requested(b) / b.loaders
+    result, sums = rows * columns * spec.signature.out_dtype.itemsize, rows * columns * 4
+    split = 0.0
+    if spec.split_k > 1:
+        split = figures.split + sums * (1 - 1 / spec.split_k) / figures.split_rate
+    start = figures.cluster * math.log2(spec.cluster_size)
+    return _Costs(
+        multiply=_blend(figures, multiply, figures.latency / (spec.stages - 1)),
+        feed=(_requested(a) + _requested(b)) / figures.feed,
+        l2=fetched / figures.l2,
+        power=(rows * columns * depth + figures.feed_power * fetched) / figures.sustained,
+        tile=figures.tile + split + _store_wait(spec, figures) * result,
+        once=start + split + result / spec.split_k / figures.last_store,
+        stream=figures.stream + sums / figures.stream_rate,
+    )
+
+
+def _figures(spec: KernelSpec) -> Figures:
+    return HOPPER if spec.arch == "sm_90a" else BLACKWELL
+
+
+def _mma_rows(spec: KernelSpec) -> int:
+    """One CTA's 64-row MMA leaves half of Blackwell's tensor core idle."""
+    return spec.cta_rows if spec.arch == "sm_90a" or spec.pair else max(spec.cta_rows, 128)
+
+
+def _requested(layout: TileLayout) -> float:
+    """A stage's bytes, counting extra for lines shorter than L2's, which waste requests."""
+    return layout.bytes * math.sqrt(128 / layout.swizzle)
+
+
+def _store_wait(spec: KernelSpec, figures: Figures) -> float:
+    """How long the tensor cores stand still for each byte of a finished tile."""
+    if spec.pingpong or (isinstance(spec, Sm100Spec) and spec.accumulators > 1):
+        return 0
+    fusion = spec.signature.fusion
+    activates = fusion is not None and fusion.activation not in (None, "relu")
+    rate = (
+        figures.deferred if isinstance(spec, Sm90Spec) and spec.defers_stores else figures.exposed
+    )
+    return 1 / rate + (1 / figures.exposed if activates else 0)
+
+
+def _memory_bytes(spec: KernelSpec, problem: Problem, parts: Partition, device: Device) -> float:
+    """Each wave loads its rows of A and of B, unless a whole operand stays in L2."""
+    types, (height, width) = spec.signature, spec.cluster_tile
+    a = problem.m * problem.k * bits(types.a_dtype) / 8
+    b = problem.n * problem.k * bits(types.b_dtype) / 8
+    if min(a, b) > device.l2_bytes / 4:
+        side = math.sqrt(parts.clusters * height * width)
+        a, b = a * max(1, problem.n / side / 2), b * max(1, problem.m / side / 2)
+    return problem.batch_count * (a + b + problem.m * problem.n * types.out_dtype.itemsize)
+
+
+def _blend(figures: Figures, *limits: float) -> float:
+    return sum(limit**figures.blend for limit in limits) ** (1 / figures.blend)

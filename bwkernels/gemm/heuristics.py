@@ -86,10 +86,12 @@ def _demands(problem: Problem, device: Device, request: Request) -> Demands:
 def _ranked(problem: Problem, device: Device, demands: Demands) -> list[Kernel]:
     sms, swapped = _sms(device, demands), problem.swapped()
 
-    def seconds(kernel: Kernel) -> float:
-        return cost.seconds(kernel.spec, swapped if kernel.spec.swap_ab else problem, device, sms)
+    def time(kernel: Kernel) -> float:
+        return cost.microseconds(
+            kernel.spec, swapped if kernel.spec.swap_ab else problem, device, sms
+        )
 
-    return sorted(kernels_for(demands), key=seconds)
+    return sorted(kernels_for(demands), key=time)
 
 
 def _sms(device: Device, demands: Demands) -> int:
