@@ -7,6 +7,7 @@ python -m tests.probes.record --precompile sm_90a    # First, if that machine ha
 import argparse
 import base64
 import datetime
+import importlib
 import json
 import lzma
 import multiprocessing
@@ -18,11 +19,12 @@ from pathlib import Path
 import torch
 
 import bwkernels
+from bwkernels.runtime.compiler import dsl_version
 from bwkernels.runtime.device import gpu
 from tests.probes.catalogue import probes_for
 
 FORMAT = 1
-_SECONDS_FOR_ONE = 40  # A new process has to import PyTorch first.
+_SECONDS_TO_START, _SECONDS_FOR_ONE = 60, 2
 
 
 @dataclass
@@ -57,21 +59,29 @@ class Record:
         return lzma.decompress(base64.b64decode(packed))
 
 
-def ask_each(probes, ask, seconds=_SECONDS_FOR_ONE):
+def ask_each(probes, ask, start):
     """Yield each probe with its answer or its error.
 
-    A fault spoils a CUDA context for good, so the probes run in a process that can be replaced.
+    A fault or a hang spoils a CUDA context for good, so the probes run in a process that can be
+    replaced. That calls `start` first.
     """
-    remaining = list(probes)
+    remaining, context = list(probes), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.probes.record", "tvm_ffi"])
     while remaining:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with context.Pool(1) as pool:
+            pool.apply_async(start).get(_SECONDS_TO_START)
             while remaining:
                 probe = remaining.pop(0)
                 try:
-                    yield probe, pool.apply_async(ask, (probe,)).get(seconds)
+                    yield probe, pool.apply_async(ask, (probe,)).get(_SECONDS_FOR_ONE)
                 except Exception as error:
                     yield probe, error
                     break
+
+
+def _start_gpu():
+    importlib.import_module("tvm_ffi")
+    torch.full((16,), 1, dtype=torch.uint8, device="cuda").cpu()
 
 
 def _ask_gpu(probe):
@@ -89,11 +99,19 @@ def _driver():
         return "unknown"
 
 
+def _precompile(arch):
+    with bwkernels.precompile(arch):
+        for probe in probes_for(arch).values():
+            probe.run(torch.device("meta"))
+
+
 def _record(path):
     today = datetime.date.today().isoformat()
     record = Record(gpu(0).arch, torch.cuda.get_device_name(0), _driver(), today, {})
     probes = probes_for(record.arch)
-    for probe, outcome in ask_each(probes.values(), _ask_gpu):
+    if dsl_version():  # A probe's time limit leaves no room for compiling it.
+        _precompile(record.arch)
+    for probe, outcome in ask_each(probes.values(), _ask_gpu, _start_gpu):
         if isinstance(outcome, Exception):
             print(f"{probe.name} failed: {outcome!r}", file=sys.stderr)
         else:
@@ -110,9 +128,7 @@ def main():
     task.add_argument("--precompile", metavar="ARCH", help="only fill the kernel cache")
     options = parser.parse_args()
     if options.precompile:
-        with bwkernels.precompile(options.precompile):
-            for probe in probes_for(options.precompile).values():
-                probe.run(torch.device("meta"))
+        _precompile(options.precompile)
     elif not torch.cuda.is_available():
         parser.error("recording needs a GPU")
     else:

@@ -17,12 +17,30 @@ def vector(count, first=0):
     return "{" + ", ".join(f"v{first + i}" for i in range(count)) + "}"
 
 
+def once(text, when="warp0"):
+    """One lane runs `text`, in each warp where `when` holds.
+
+    Do not guard each instruction with `tid == 0` instead. Of five such TMA loads, ptxas 13.4 put
+    the last under a warp-wide predicate that both sides of a branch reach, and an H100 hung.
+    """
+    return f"""{{
+    .reg .pred chosen;
+    @!{when} bra SKIP;
+    elect.sync _|chosen, 0xffffffff;
+    @!chosen bra SKIP;
+    {text}
+    SKIP:
+    bar.warp.sync 0xffffffff;
+    }}
+    """
+
+
 def init(count=1, offset=0):
-    return f"@first mbarrier.init.shared::cta.b64 [mbar+{offset}], {count};\n"
+    return once(f"mbarrier.init.shared::cta.b64 [mbar+{offset}], {count};")
 
 
-def expect(size, when="first", offset=0):
-    return f"@{when} mbarrier.arrive.expect_tx.shared::cta.b64 _, [mbar+{offset}], {size};\n"
+def expect(size):
+    return f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [mbar], {size};\n"
 
 
 def wait(parity=0, offset=0):

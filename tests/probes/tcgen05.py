@@ -14,6 +14,7 @@ from tests.probes.snippets import (
     expect,
     init,
     lines,
+    once,
     report,
     vector,
     wait,
@@ -37,8 +38,10 @@ def _with_tensor_memory(group, body):
     """Around `body`, r14 is the allocation and r13 the warp's own lanes of it."""
     form = f"cta_group::{group}.sync.aligned"
     return f"""{SYNC}
-    @warp0 tcgen05.alloc.{form}.shared::cta.b32 [mbar+128], {_COLUMNS};
-    @warp0 tcgen05.relinquish_alloc_permit.{form};
+    @!warp0 bra ALLOCATED;
+    tcgen05.alloc.{form}.shared::cta.b32 [mbar+128], {_COLUMNS};
+    tcgen05.relinquish_alloc_permit.{form};
+    ALLOCATED:
     {_BEFORE} {SYNC} {_AFTER}
     ld.shared.b32 r14, [mbar+128]; and.b32 r13, tid, 96; mad.lo.u32 r13, r13, 65536, r14;
     {body}
@@ -88,8 +91,8 @@ _LAYOUTS = {
 
 def _mma_code(group, kind, stationary):
     """The same MMA twice, first replacing the accumulator and then adding to it."""
-    mma = f"@p1 tcgen05.mma{'.ws' * stationary}.cta_group::{group}.kind::{kind} [r2], d0, d1, r1"
-    commit = f"@p1 tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster"
+    mma = f"tcgen05.mma{'.ws' * stationary}.cta_group::{group}.kind::{kind} [r2], d0, d1, r1"
+    commit = f"tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster"
     commit += ".multicast::cluster.b64 [mbar], h0" if group == 2 else ".b64 [mbar]"
     body = f"""
     {_write_lanes(lambda i: f"mov.b32 v{i}, {_UNTOUCHED};")}
@@ -97,11 +100,8 @@ def _mma_code(group, kind, stationary):
     ld.global.v2.b64 {{d0, d1}}, [src+{2 * IMAGE_BYTES}];
     ld.global.v2.b32 {{r1, r2}}, [src+{2 * IMAGE_BYTES + 16}]; add.u32 r2, r2, r14;
     bfe.u32 r0, smem, 4, 14; cvt.u64.u32 d2, r0; add.u64 d0, d0, d2; add.u64 d1, d1, d2;
-    and.pred p1, first, cta0; not.pred p0, p1;
-    {mma}, p0;
-    {mma}, p1;
-    mov.b16 h0, {2**group - 1};
-    {commit};
+    and.pred p1, warp0, cta0; not.pred p0, p1; mov.b16 h0, {2**group - 1};
+    {once(f"{mma}, p0; {mma}, p1; {commit};", when="p1")}
     {wait()} bar.warp.sync 0xffffffff; {_AFTER}
     tcgen05.ld.sync.aligned.32x32b.x{_COLUMNS}.b32 {vector(_COLUMNS)}, [r13];
     tcgen05.wait::ld.sync.aligned;
@@ -162,11 +162,12 @@ def _load_shapes():
 def _paired_tma():
     """Two pairs. Each CTA's box goes to its own half of both, and counts in both leaders."""
     box = 16 * 8
+    load = f"{LOAD}.multicast::cluster.cta_group::2 [r3], [tmap, {{0, 0, rank}}], [r2], h0;"
     body = f"""{init()} {SYNC}
-    and.b32 r0, rank, 1; setp.eq.and.u32 p0, r0, 0, first; {expect(4 * box, "p0")}
+    and.b32 r0, rank, 1; setp.eq.and.u32 p0, r0, 0, warp0; {once(expect(4 * box), "p0")}
     shl.b32 r1, 5, r0; cvt.u16.u32 h0, r1; sub.u32 r1, rank, r0;
     mapa.shared::cluster.u32 r2, mbar, r1; mad.lo.u32 r3, r1, {box // 2}, smem;
-    @first {LOAD}.multicast::cluster.cta_group::2 [r3], [tmap, {{0, 0, rank}}], [r2], h0;
+    {once(load)}
     @!p0 bra LANDED; {wait()} LANDED: bar.warp.sync 0xffffffff;
     {SYNC} {copy_out(2 * box)}
     """
@@ -180,9 +181,9 @@ def _commit():
     """One leader's commit reaches ranks 1 and 2. Then both leaders' reach all four."""
     commit = "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster"
     body = f"""
-    and.pred p0, first, cta0; mov.b16 h0, 6; @p0 {commit}.b64 [mbar+8], h0;
-    and.b32 r0, rank, 1; setp.eq.and.u32 p0, r0, 0, first;
-    mov.b16 h0, 15; @p0 {commit}.b64 [mbar], h0;
+    and.pred p0, warp0, cta0; mov.b16 h0, 6; {once(f"{commit}.b64 [mbar+8], h0;", "p0")}
+    and.b32 r0, rank, 1; setp.eq.and.u32 p0, r0, 0, warp0;
+    mov.b16 h0, 15; {once(f"{commit}.b64 [mbar], h0;", "p0")}
     {wait()}
     sub.u32 r0, rank, 1; setp.lt.u32 p0, r0, 2; @!p0 bra PEEK; {wait(offset=8)} PEEK:
     mbarrier.test_wait.parity.acquire.cluster.shared::cta.b64 p0, [mbar+8], 0;
@@ -199,11 +200,11 @@ def _launch_control():
     request = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
     body = f"""
     .reg .b128 response;
-    {init()} mov.u32 r0, %ctaid.x; mov.u32 r1, 0; and.pred p1, first, cta0;
+    {init()} mov.u32 r0, %ctaid.x; mov.u32 r1, 0;
     WORK:
     mad.wide.u32 d0, r0, 4, dst; @first red.relaxed.gpu.global.add.u32 [d0], 1;
-    {expect(16)} {SYNC}
-    @p1 {request}.multicast::cluster::all.b128 [smem], [mbar];
+    {once(expect(16))} {SYNC}
+    {once(f"{request}.multicast::cluster::all.b128 [smem], [mbar];", "cta0")}
     {wait("r1")} xor.b32 r1, r1, 1; bar.warp.sync 0xffffffff;
     ld.shared.v2.b64 {{d1, d2}}, [smem]; mov.b128 response, {{d1, d2}};
     clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p0, response;

@@ -1,7 +1,9 @@
 """The emulator gives a GPU's answers, byte for byte."""
 
 import dataclasses
+import multiprocessing
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -70,8 +72,7 @@ def test_a_record_of_another_format_is_refused(tmp_path):
         Record.load(tmp_path / "record.json")
 
 
-def test_the_recorder_goes_on_after_a_failure(tmp_path):
-    paths = [tmp_path, tmp_path / "missing", tmp_path]
-    outcomes = [outcome for _, outcome in ask_each(paths, os.listdir)]
-    assert outcomes[::2] == [[], []]
-    assert isinstance(outcomes[1], FileNotFoundError)
+def test_the_recorder_goes_on_after_an_error_and_after_a_hang():
+    outcomes = [outcome for _, outcome in ask_each([0, -1, 0, 3600, 0], time.sleep, os.getpid)]
+    assert outcomes[::2] == [None] * 3
+    assert [type(error) for error in outcomes[1::2]] == [ValueError, multiprocessing.TimeoutError]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.probes.probe import Code, Map, Probe, noise
-from tests.probes.snippets import SYNC, copy_in, copy_out, expect, fill, init, lines, wait
+from tests.probes.snippets import SYNC, copy_in, copy_out, expect, fill, init, lines, once, wait
 
 LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
 _ELEMENTS = {"Uint8": 1, "BFloat16": 2, "Float32": 4, "TFloat32": 4}
@@ -29,10 +29,10 @@ def _loads(name, element, span, corners, *, start=0, data=None):
     box = span * _BOX_LINES
     size = start + len(corners) * box + 128
     copies = lines(
-        f"@first {LOAD} [smem+{start + i * box}], [tmap, {{{x}, {y}, {z}}}], [mbar];"
+        f"{LOAD} [smem+{start + i * box}], [tmap, {{{x}, {y}, {z}}}], [mbar];"
         for i, (x, y, z) in enumerate(corners)
     )
-    body = fill(size) + init() + SYNC + expect(len(corners) * box) + copies + wait()
+    body = fill(size) + init() + SYNC + once(expect(len(corners) * box) + copies) + wait()
     code = Code(body + copy_out(size), map=_map("src", element, span))
     return Probe(name, code, data or _numbered(_TENSOR_BYTES), size)
 
@@ -63,10 +63,10 @@ def _multicast():
     ]
     copies = lines(
         f"{route} mad.lo.u32 r0, r0, {box}, smem; cvt.u16.u32 h0, r1; mul.lo.u32 r2, rank, 5;\n"
-        f"@first {LOAD}.multicast::cluster [r0], [tmap, {{{40 * i}, r2, 1}}], [mbar], h0;"
+        f"{LOAD}.multicast::cluster [r0], [tmap, {{{40 * i}, r2, 1}}], [mbar], h0;"
         for i, route in enumerate(routes)
     )
-    body = fill(size) + init() + SYNC + expect(size) + copies + wait() + copy_out(size) + SYNC
+    body = fill(size) + init() + SYNC + once(expect(size) + copies) + wait() + copy_out(size) + SYNC
     code = Code(body, cluster=4, map=_map("src", "BFloat16", 128))
     return Probe("tma_load_multicast", code, _numbered(_TENSOR_BYTES), 4 * size)
 
@@ -74,13 +74,13 @@ def _multicast():
 def _stores(element, span):
     box, corners = span * _BOX_LINES, [c for c in _edges(element, span) if min(c) >= 0]
     copies = lines(
-        "@first cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group "
+        "cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group "
         f"[tmap, {{{x}, {y}, {z}}}], [smem+{i * box}];"
         for i, (x, y, z) in enumerate(corners)
     )
     finish = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
     size = len(corners) * box
-    code = Code(copy_in(size) + SYNC + copies + finish, map=_map("dst", element, span))
+    code = Code(copy_in(size) + SYNC + once(copies + finish), map=_map("dst", element, span))
     # The answer runs on past the tensor, where the boxes that are out of bounds would land.
     name = f"tma_store_{element.lower()}_{span}"
     return Probe(name, code, _numbered(size), _TENSOR_BYTES + _BOX_LINES * _PITCH)
@@ -93,10 +93,10 @@ def _between_ctas():
     mapa.shared::cluster.u32 r2, mbar, r0; mad.lo.u32 r3, tid, 16, r1;
     st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32
         [r3+2048], {tid, rank, r0, tid}, [r2];
-    @first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
-        [r1+4096], [smem], 2048, [r2];
     """
-    body = copy_in(6144) + init() + SYNC + expect(4096) + hand_over + wait() + SYNC
+    copy = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+    hand_over += once(f"{expect(4096)} {copy} [r1+4096], [smem], 2048, [r2];")
+    body = copy_in(6144) + init() + SYNC + hand_over + wait() + SYNC
     return Probe(
         "async_between_ctas", Code(body + copy_out(6144), cluster=2), _numbered(12288), 12288
     )
