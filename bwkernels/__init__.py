@@ -12,18 +12,24 @@ from bwkernels.gemm.api import explain
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.pytorch.functional import gemm, linear  # `gemm` hides the subpackage of that name.
 from bwkernels.pytorch.modules import replace_linears
+from bwkernels.pytorch.scaled import scaled_mm
+from bwkernels.quant.quantize import quantize
+from bwkernels.quant.tensor import QuantizedTensor
 from bwkernels.runtime.targets import precompile
 
 __version__ = "0.1.0"
 __all__ = [
     "GemmConfig",
+    "QuantizedTensor",
     "emulate",
     "emulator",
     "explain",
     "gemm",
     "linear",
     "precompile",
+    "quantize",
     "replace_linears",
+    "scaled_mm",
 ]
 
 

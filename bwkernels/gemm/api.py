@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
-from bwkernels.gemm import heuristics, overlap, validation
+from bwkernels.gemm import heuristics, operands, overlap, validation
 from bwkernels.gemm.call import Call, EmptyCall
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.operands import Operand
 from bwkernels.gemm.problem import Problem, describe
 from bwkernels.gemm.spec import KernelSpec
 from bwkernels.gemm.validation import Request
+from bwkernels.quant.quantize import quantize
+from bwkernels.quant.tensor import QuantizedTensor
 from bwkernels.runtime import cache
 from bwkernels.runtime.compiler import Artifacts
 from bwkernels.runtime.device import Device, flagship
@@ -26,8 +29,8 @@ shortcuts: dict[Any, Any] = {}  # For callers with a quicker way to find a call.
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     use_2cta: bool | None = None,
     bias: torch.Tensor | None = None,
     c: torch.Tensor | None = None,
@@ -43,8 +46,8 @@ def gemm(
 
 
 def prepared(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     use_2cta: bool | None = None,
     bias: torch.Tensor | None = None,
     c: torch.Tensor | None = None,
@@ -60,14 +63,18 @@ def prepared(
     """A call like an earlier one skips every check and choice, so its key holds all they read."""
     key: tuple[Any, ...] | None
     try:
-        # `_traits` twice, spelled out: this is most of what a plain call costs in Python.
-        a_at, b_at = a.data_ptr(), b.data_ptr()
-        key = (
-            a.shape, a.stride(), a.dtype, a.device, a_at and a_at & 15 | 16, a.is_neg(),
-            b.shape, b.stride(), b.dtype, b.device, b_at and b_at & 15 | 16, b.is_neg(),
-            a.is_cuda or target_for(a.device),
-            activation, out_dtype, type(alpha), type(beta), alpha == 1,
-        )  # fmt: skip
+        if type(a) is QuantizedTensor or type(b) is QuantizedTensor:
+            key = (*_operand_traits(a), *_operand_traits(b), activation, out_dtype)
+            key += type(alpha), type(beta), alpha == 1
+        else:
+            # `_traits` twice, spelled out: this is most of what a plain call costs in Python.
+            a_at, b_at = a.data_ptr(), b.data_ptr()
+            key = (
+                a.shape, a.stride(), a.dtype, a.device, a_at and a_at & 15 | 16, a.is_neg(),
+                b.shape, b.stride(), b.dtype, b.device, b_at and b_at & 15 | 16, b.is_neg(),
+                a.is_cuda or target_for(a.device),
+                activation, out_dtype, type(alpha), type(beta), alpha == 1,
+            )  # fmt: skip
         if not (bias is c is out is None):
             in_place = c is not None and out is not None and c.data_ptr() == out.data_ptr()
             key += (_traits(bias), _traits(c), _traits(out), beta == 0, in_place)
@@ -87,6 +94,8 @@ def prepared(
         if lazy := _lazy_tensors(request):
             return lambda *_: _gemm_of_lazy(request, lazy)
         call = _prepare(request, result)
+        if operands.element_of(a) == torch.float32:
+            call = _only_under_tf32(call)
         if len(_calls) >= _MAX_CALLS:
             forget_calls()
         if key is not None:
@@ -106,6 +115,21 @@ def _traits(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     address = tensor.data_ptr()
     alignment = address and address & 15 | 16  # A null pointer is a case of its own.
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
+
+
+def _operand_traits(operand: Operand) -> tuple[Any, ...]:
+    """A quantized tensor's scales are dense, and their shape follows from the rest."""
+    if not isinstance(operand, QuantizedTensor):
+        return _traits(operand), operand.is_cuda or target_for(operand.device)
+    data, scales, tensor_scale = operand.stored
+    data_at, scales_at = data.data_ptr(), scales.data_ptr()
+    return (
+        operand.recipe.spelled(), operand.k, operand.transposed,
+        data.shape, data.stride(), data.dtype, data.device, data_at and data_at & 31 | 32,
+        scales.device, scales_at and scales_at & 15 | 16,
+        None if tensor_scale is None else (tensor_scale.device, tensor_scale.data_ptr() != 0),
+        data.is_cuda or target_for(data.device),
+    )  # fmt: skip
 
 
 def _lazy_tensors(request: Request) -> dict[str, str]:
@@ -128,12 +152,22 @@ def _gemm_of_lazy(request: Request, lazy: Iterable[str]) -> torch.Tensor:
     return given["out"].copy_(result) if "out" in stored else result
 
 
-def _prepare(request: Request, result: torch.Tensor) -> EmptyCall:
+def _only_under_tf32(call: Prepared) -> Prepared:
+    """The switch can change between two calls, and a key that held it would slow the others."""
+
+    def checked(*arguments: Any) -> torch.Tensor:
+        operands.check_tf32("a")
+        return call(*arguments)
+
+    return checked
+
+
+def _prepare(request: Request, result: torch.Tensor) -> Prepared:
     target = target_for(request.a.device)
     if target is None or result.numel() == 0:
         return EmptyCall(tuple(result.shape), result.dtype)
     validation.check_allocated(request)
-    problem, copies = describe(request, result)
+    problem, copies = describe(request, result, target.device.arch)
     choice = heuristics.choose(problem, target.device, request)
     return Call(request, result, problem, copies, choice, target)
 
@@ -183,8 +217,8 @@ class Plan:
 
 
 def explain(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     arch: str | None = None,
     *,
     sm_count: int | None = None,
@@ -201,14 +235,22 @@ def explain(
     result = _checked_result(request)
     device = _assumed_device(a.device, arch, sm_count)
     if result.numel() == 0:  # Nothing is launched; this is the kernel for the smallest product.
-        one = torch.empty((1, 1), dtype=a.dtype, device="meta")
-        request = request._replace(a=one, b=one, bias=None, c=None, out=None)
-        result = one.to(result.dtype)
-    problem, copies = describe(request, result)
+        request = request._replace(a=_one(a), b=_one(b), bias=None, c=None, out=None)
+        result = torch.empty((), dtype=result.dtype, device="meta")
+    problem, copies = describe(request, result, device.arch)
     choice = heuristics.choose(problem, device, request)
     reasons = {name: copy.reason for name, copy in copies.items()} | _lazy_tensors(request)
     lines = [f"{name} is copied: {reason}" for name, reason in reasons.items()]
     return Plan(choice.config, lines, choice.spec, (problem, device, request))
+
+
+def _one(like: Operand) -> Operand:
+    """A vector of one element."""
+    if not isinstance(like, QuantizedTensor):
+        return torch.empty(1, dtype=like.dtype, device="meta")
+    format, element, block_size, scale_type = like.recipe.spelled()
+    x = torch.empty(1, device="meta")
+    return quantize(x, format, element, block_size=block_size, scale_type=scale_type)
 
 
 def _assumed_device(where: torch.device, arch: str | None, sm_count: int | None) -> Device:

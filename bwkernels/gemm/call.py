@@ -3,17 +3,20 @@
 import ctypes
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from bwkernels.gemm import overlap
 from bwkernels.gemm.arguments import Sizes
-from bwkernels.gemm.copies import Copy
+from bwkernels.gemm.copies import Transfer
 from bwkernels.gemm.elements import bits
 from bwkernels.gemm.heuristics import Choice
+from bwkernels.gemm.operands import Operand, data_of
 from bwkernels.gemm.partition import Partition, partition
 from bwkernels.gemm.problem import Problem
-from bwkernels.gemm.validation import Request
+from bwkernels.gemm.validation import Request, named_tensors
+from bwkernels.quant.tensor import QuantizedTensor
 from bwkernels.runtime.targets import Target
 
 _MAX_CTAS = 2**31 - 2**13
@@ -28,15 +31,15 @@ class EmptyCall:
 
     def __call__(
         self,
-        a: torch.Tensor,
-        b: torch.Tensor,
+        a: Any,
+        b: Any,
         bias: _Maybe,
         c: _Maybe,
         alpha: float,
         beta: float,
         out: _Maybe,
     ) -> torch.Tensor:
-        return a.new_empty(self.shape, dtype=self.dtype) if out is None else out
+        return data_of(a).new_empty(self.shape, dtype=self.dtype) if out is None else out
 
 
 class Call(EmptyCall):
@@ -45,7 +48,7 @@ class Call(EmptyCall):
         request: Request,
         result: torch.Tensor,
         problem: Problem,
-        copies: dict[str, Copy],
+        copies: dict[str, Transfer],
         choice: Choice,
         target: Target,
     ) -> None:
@@ -64,12 +67,13 @@ class Call(EmptyCall):
         self._partials = 2 * parts.clusters * tile if sizes.stream_blocks else 0
         self._counts = self._partials > 0 or (spec.dynamic and spec.arch == "sm_90a")
         self._spans = _spans(request)
+        self._is_quantized = any(isinstance(x, QuantizedTensor) for x in request[:2])
         self._launch = target.launcher(spec)
 
     def __call__(
         self,
-        a: torch.Tensor,
-        b: torch.Tensor,
+        a: Any,
+        b: Any,
         bias: _Maybe,
         c: _Maybe,
         alpha: float,
@@ -81,7 +85,13 @@ class Call(EmptyCall):
                 self.shape, self._strides, dtype=self.dtype, device=self._device
             )
         elif self._spans:
-            self._check_overlap(out, a=a, b=b, bias=bias, c=c)
+            self._check_overlap(out, named_tensors(a=a, b=b, bias=bias, c=c))
+        scales: tuple[_Maybe, ...] = ()
+        if self._is_quantized:
+            a, a_scale, a_blocks = self._parts("a.scales", a)
+            b, b_scale, b_blocks = self._parts("b.scales", b)
+            scales = a_scale, b_scale, a_blocks, b_blocks
+            scales = (b_scale, a_scale, b_blocks, a_blocks) if self._swap else scales
         if self._copies:
             a = self._copies["a"](a, self._target) if "a" in self._copies else a
             b = self._copies["b"](b, self._target) if "b" in self._copies else b
@@ -89,7 +99,7 @@ class Call(EmptyCall):
             a, b = b, a
         counters, zeros = self._target.counters() if self._counts else (0, None)
         partials = a.new_empty(self._partials, dtype=torch.float32) if self._partials else None
-        for a_offset, b_offset, out_offset, c_offset in self._offsets:
+        for a_offset, b_offset, out_offset, c_offset, scale_offsets in self._offsets:
             arguments = (
                 self._sizes_address,
                 float(alpha),
@@ -99,23 +109,34 @@ class Call(EmptyCall):
                 out.data_ptr() + out_offset,
                 0 if c is None else c.data_ptr() + c_offset,
                 0 if bias is None else bias.data_ptr(),
-                *(0, 0, 0, 0),
+                *(map(_address, scales, scale_offsets) if scales else (0, 0, 0, 0)),
                 counters,
                 0 if partials is None else partials.data_ptr(),
             )
-            self._launch(arguments, (a, b, out, c, bias, zeros, partials))
+            self._launch(arguments, (a, b, out, c, bias, zeros, partials, *scales))
         return out
 
-    def _check_overlap(self, out: torch.Tensor, **inputs: _Maybe) -> None:
+    def _parts(self, name: str, operand: Operand) -> tuple[torch.Tensor, _Maybe, _Maybe]:
+        """The elements, the float32 scales and the block scales."""
+        if not isinstance(operand, QuantizedTensor):
+            return operand, None, None
+        data, scales, tensor_scale = operand.stored
+        if operand.recipe.block_size is None:
+            return data, scales, None
+        copy = self._copies.get(name)
+        return data, tensor_scale, scales if copy is None else copy(scales, self._target)
+
+    def _check_overlap(self, out: torch.Tensor, inputs: dict[str, torch.Tensor]) -> None:
         start = out.data_ptr()
         for name, tensor in inputs.items():
-            if (
-                tensor is None
-                or not -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]
-            ):
+            if not -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]:
                 continue
             if not (name == "c" and (tensor is out or overlap.same_elements(tensor, out))):
                 overlap.check_apart(name, tensor, out)
+
+
+def _address(tensor: _Maybe, offset: int) -> int:
+    return 0 if tensor is None else tensor.data_ptr() + offset
 
 
 def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
@@ -138,8 +159,10 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
         *(problem.b_line_stride, inner.b, outer.b),
         *(*problem.out_strides, inner.out, outer.out),
         *(*problem.c_strides, inner.c, outer.c),
-        bias_stride=problem.bias_stride,
-        **dict.fromkeys(Sizes._fields[20:30], 0),
+        problem.bias_stride,
+        *(problem.scale_strides[0], inner.a_scale, outer.a_scale),
+        *(problem.scale_strides[1], inner.b_scale, outer.b_scale),
+        *(inner.a_blocks, outer.a_blocks, inner.b_blocks, outer.b_blocks),
         tma_store=problem.tma_store,
         clusters=parts.tiles if steals_launches else parts.clusters,
         swizzle=min(config.swizzle or 1, parts.tiles),
@@ -157,21 +180,25 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
     )
 
 
-def _batch_offsets(problem: Problem) -> Iterator[tuple[int, ...]]:
-    """In bytes, of a, b, out and c, for each index into the dimensions that a launch leaves out."""
+def _batch_offsets(problem: Problem) -> Iterator[tuple[Any, ...]]:
+    """In bytes, for each index into the dimensions that a launch leaves out.
+
+    They are those of a, b, out and c, and then a list of the scales'.
+    """
     types, looped = problem.signature, problem.batches[:-2]
     c_dtype = types.fusion and types.fusion.c_dtype
     dtypes = types.a_dtype, types.b_dtype, types.out_dtype, c_dtype or types.out_dtype
+    widths = (*map(bits, dtypes), 32, 32, 8, 8)
     for index in itertools.product(*(range(batch.size) for batch in looped)):
         steps = list(zip(index, looped, strict=True))
-        yield tuple(
-            bits(dtype) * sum(i * batch[tensor] for i, batch in steps) // 8
-            for tensor, dtype in enumerate(dtypes, 1)
-        )
+        offsets = [
+            width * sum(i * batch[tensor] for i, batch in steps) // 8
+            for tensor, width in enumerate(widths, 1)
+        ]
+        yield *offsets[:4], offsets[4:]
 
 
 def _spans(request: Request) -> dict[str, int]:
     if request.out is None or request.out.is_meta:
         return {}
-    tensors = {name: getattr(request, name) for name in ("a", "b", "bias", "c", "out")}
-    return {name: overlap.span(tensor) for name, tensor in tensors.items() if tensor is not None}
+    return {name: overlap.span(tensor) for name, tensor in request.tensors().items()}

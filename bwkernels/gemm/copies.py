@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -24,10 +25,12 @@ class Matrix:
     misaligned_by: int = 0  # The bytes by which the address is past a multiple of 16.
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Matrix":
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
+    def of(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> "Matrix":
+        """With `shape`, of that corner of the tensor."""
+        shape = tuple(tensor.shape) if shape is None else shape
+        steps = zip(shape, tensor.stride(), strict=True)
         strides = tuple(0 if size == 1 else stride for size, stride in steps)
-        return cls(tuple(tensor.shape), strides, tensor.dtype, address(tensor) % 16)
+        return cls(shape, strides, tensor.dtype, address(tensor) % 16)
 
     def transposed(self) -> "Matrix":
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
@@ -64,6 +67,15 @@ def misalignment(lines: Matrix) -> str | None:
     return None
 
 
+class Transfer(Protocol):
+    """Brings a tensor into a form that the kernel can read."""
+
+    @property
+    def reason(self) -> str: ...
+
+    def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class Copy:
     """From an operand to a buffer with aligned lines. Both are seen with the lines last."""
@@ -73,12 +85,13 @@ class Copy:
     padded: Matrix
 
     def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
-        shape = self.padded.shape
+        shape = (*self.padded.shape[:-1], self.source.shape[-1])
         room = (*shape[:-1], _padded_length(self.padded))
-        buffer = torch.empty(room, dtype=tensor.dtype, device=tensor.device)
-        if self.source.shape[-1] == 0:
-            buffer.zero_()
-        elif (stride := self._single_line_stride()) is not None:
+        allocate = torch.empty if shape == self.padded.shape else torch.zeros
+        buffer = allocate(room, dtype=self.padded.dtype, device=tensor.device)
+        if shape[-1] == 0:
+            return buffer
+        if (stride := self._single_line_stride()) is not None:
             launch = target.launcher(PadSpec(target.device.arch, tensor.element_size()))
             sizes = math.prod(shape[:-1]), shape[-1], stride, room[-1]
             launch((tensor.data_ptr(), buffer.data_ptr(), *sizes), (tensor, buffer))
@@ -98,20 +111,39 @@ class Copy:
         return stride if even else None
 
 
-def place_operand(operand: Matrix) -> tuple[Matrix, bool, Copy | None]:
-    """For (..., rows, K): what the kernel reads, whether that is K-major, and the copy."""
+def place_operand(
+    operand: Matrix, depth: int, only_k_major: bool
+) -> tuple[Matrix, bool, Copy | None]:
+    """For (..., rows, K): what the kernel reads, whether that is K-major, and the copy.
+
+    The kernel reads `depth` elements along K, and those past the operand's own must be zeros.
+    """
     if operand.shape[-1] == 0:
-        padded = _padded(dataclasses.replace(operand, shape=(*operand.shape[:-1], 1)))
-        return padded, True, Copy("K is 0, so one column of zeros stands in", operand, padded)
-    for k_major, lines in ((True, operand), (False, operand.transposed())):
-        if misalignment(lines) is None:
-            return operand, k_major, None
+        return place_zeros(operand)
+    if depth > operand.shape[-1]:
+        return _extended(operand, depth, f"the other operand's type needs K padded to {depth}")
+    if misalignment(operand) is None:
+        return operand, True, None
+    is_turned = operand.strides[-2] == 1 and operand.strides[-1] > 1
+    if is_turned and only_k_major:
+        reason = "it is not contiguous along K, and the MMA cannot transpose its type"
+        return _extended(operand, depth, reason)
+    if not only_k_major and misalignment(operand.transposed()) is None:
+        return operand, False, None
     # The copy keeps the operand's order, so that it reads and writes consecutive addresses.
-    k_major = not (operand.strides[-2] == 1 and operand.strides[-1] > 1)
-    lines = operand if k_major else operand.transposed()
+    lines = operand.transposed() if is_turned else operand
     padded = _padded(lines)
     copy = Copy(str(misalignment(lines)), lines, padded)
-    return padded if k_major else padded.transposed(), k_major, copy
+    return padded.transposed() if is_turned else padded, not is_turned, copy
+
+
+def place_zeros(operand: Matrix) -> tuple[Matrix, bool, Copy]:
+    return _extended(operand, 1, "K is 0, so one column of zeros stands in")
+
+
+def _extended(operand: Matrix, depth: int, reason: str) -> tuple[Matrix, bool, Copy]:
+    padded = _padded(dataclasses.replace(operand, shape=(*operand.shape[:-1], depth)))
+    return padded, True, Copy(reason, operand, padded)
 
 
 def _padded(lines: Matrix) -> Matrix:

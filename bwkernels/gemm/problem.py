@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from bwkernels.gemm.copies import Copy, Matrix, misalignment, place_operand
+from bwkernels.gemm.copies import Matrix, Transfer, misalignment
 from bwkernels.gemm.overlap import same_elements
+from bwkernels.gemm.placement import Placed, place
 from bwkernels.gemm.spec import Fusion, Signature
 from bwkernels.gemm.validation import MAX_DIMENSION, Request
 
@@ -20,6 +21,14 @@ class Batch(NamedTuple):
     b: int = 0
     out: int = 0
     c: int = 0
+    a_scale: int = 0
+    b_scale: int = 0
+    a_blocks: int = 0
+    b_blocks: int = 0
+
+    def swapped(self) -> "Batch":
+        size, a, b, out, c, a_scale, b_scale, a_blocks, b_blocks = self
+        return Batch(size, b, a, out, c, b_scale, a_scale, b_blocks, a_blocks)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Problem:
     c_strides: tuple[int, int]
     bias_stride: int
     tma_store: bool
+    scale_strides: tuple[int, int] = (0, 0)  # From one row of a, or of b, to the next.
 
     @property
     def batch_count(self) -> int:
@@ -50,28 +60,33 @@ class Problem:
             m=self.n,
             n=self.m,
             signature=self.signature.swapped(),
-            batches=tuple(batch._replace(a=batch.b, b=batch.a) for batch in self.batches),
+            batches=tuple(batch.swapped() for batch in self.batches),
             a_line_stride=self.b_line_stride,
             b_line_stride=self.a_line_stride,
             out_strides=self.out_strides[::-1],
             c_strides=self.c_strides[::-1],
+            scale_strides=self.scale_strides[::-1],
         )
 
 
-def describe(request: Request, out: torch.Tensor) -> tuple[Problem, dict[str, Copy]]:
-    """The problem, and the operands that must be copied first. `out` may be a meta tensor."""
-    a, a_k_major, a_copy = place_operand(_operand(request.a, is_b=False))
-    b, b_k_major, b_copy = place_operand(_operand(request.b, is_b=True))
+def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, dict[str, Transfer]]:
+    """The problem, and the tensors that must be copied first. `out` may be a meta tensor."""
+    a, b = place(request.a, request.b, arch)
     c = None if request.c is None or request.beta == 0 else request.c
     result = _like_result(out, request)
     addend = result.with_zero_strides() if c is None else _like_result(c.expand(out.shape), request)
-    batches = _merged_batches(result.shape[:-2], a, b, result, addend)
-    (m, n), k = result.shape[-2:], a.shape[-1]
+    batches = _merged_batches(
+        result.shape[:-2], a.data, b.data, result, addend, a.scale, b.scale, a.blocks, b.blocks
+    )
+    (m, n), k = result.shape[-2:], a.data.shape[-1]
     _check_limits(m, n, k)
-    m_strides = Batch(m, a.strides[-2], 0, result.strides[-2], addend.strides[-2])
-    if batches and a_k_major and _folds_into_m(batches[-1], m_strides):
-        m_strides = _merge(batches.pop(), m_strides)
-    m, out_strides = m_strides.size, (m_strides.out, result.strides[-1])
+    rows = Batch(
+        m, a.data.strides[-2], 0, result.strides[-2], addend.strides[-2], a.scale.strides[-2]
+    )
+    # Block scales lie in tiles of rows, which every batch begins anew.
+    if batches and a.k_major and a.block_scale is None and _folds_into_m(batches[-1], rows):
+        rows = _merge(batches.pop(), rows)
+    m, out_strides = rows.size, (rows.out, result.strides[-1])
     out_n_major = m == 1 or (n > 1 and out_strides[1] <= out_strides[0])
     stored = Matrix(
         (*(batch.size for batch in batches), m, n),
@@ -81,29 +96,22 @@ def describe(request: Request, out: torch.Tensor) -> tuple[Problem, dict[str, Co
     )
     # A plain store comes after the load of c in one thread, which TMA's would not without a fence.
     in_place = c is not None and request.out is not None and same_elements(c, out)
-    fusion = _fusion(request, c)
+    layout, fusion = (a.k_major, b.k_major, out_n_major), _fusion(request, c, a, b)
     problem = Problem(
         m,
         n,
         k,
-        Signature(a.dtype, b.dtype, out.dtype, a_k_major, b_k_major, out_n_major, fusion),
+        Signature(a.element, b.element, out.dtype, *layout, fusion, a.block_scale),
         (*[Batch(1)] * (2 - len(batches)), *batches),
-        m_strides.a if a_k_major else a.strides[-1],
-        b.strides[-2 if b_k_major else -1],
+        rows.a if a.k_major else a.data.strides[-1],
+        b.data.strides[-2 if b.k_major else -1],
         out_strides,
-        (m_strides.c, addend.strides[-1]),
+        (rows.c, addend.strides[-1]),
         0 if request.bias is None else request.bias.stride(0),
         not in_place and _tma_can_store(stored, out_n_major),
+        (rows.a_scale, b.scale.strides[-2]),
     )
-    return problem, {name: copy for name, copy in (("a", a_copy), ("b", b_copy)) if copy}
-
-
-def _operand(tensor: torch.Tensor, *, is_b: bool) -> Matrix:
-    """As (..., rows, K)."""
-    matrix = Matrix.of(tensor)
-    if tensor.dim() == 1:
-        return matrix.with_unit_dimension(0)
-    return matrix.transposed() if is_b else matrix
+    return problem, a.copies | b.copies
 
 
 def _like_result(tensor: torch.Tensor, request: Request) -> Matrix:
@@ -141,7 +149,7 @@ def _merge(outer: Batch, inner: Batch) -> Batch:
 def _folds_into_m(batch: Batch, rows: Batch) -> bool:
     """Batches that share b are just more rows, which fill the tiles better."""
     if rows.size == 1:
-        return batch.b == 0 and batch.a != 0 and batch.size <= MAX_DIMENSION
+        return batch.b == batch.b_scale == 0 and batch.a != 0 and batch.size <= MAX_DIMENSION
     return _continues(batch, rows)
 
 
@@ -151,11 +159,9 @@ def _tma_can_store(out: Matrix, n_major: bool) -> bool:
     return whole_chunks and misalignment(lines) is None
 
 
-def _fusion(request: Request, c: torch.Tensor | None) -> Fusion | None:
-    bias = request.bias
-    fusion = Fusion(
-        None if c is None else c.dtype, None if bias is None else bias.dtype, request.activation
-    )
+def _fusion(request: Request, c: torch.Tensor | None, a: Placed, b: Placed) -> Fusion | None:
+    c_dtype, bias_dtype = (None if tensor is None else tensor.dtype for tensor in (c, request.bias))
+    fusion = Fusion(c_dtype, bias_dtype, request.activation, a.scale_kind, b.scale_kind)
     return None if fusion == Fusion() and request.alpha == 1 else fusion
 
 

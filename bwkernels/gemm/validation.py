@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bwkernels.gemm import operands
 from bwkernels.gemm.config import GemmConfig, check_choice, check_count, check_flag
+from bwkernels.gemm.operands import Operand
+from bwkernels.quant.stored import check_dense
+from bwkernels.quant.tensor import QuantizedTensor
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 # TMA's coordinates are int32, and a ragged cluster's reach past the edge.
 MAX_DIMENSION = 2**31 - 2**13
-_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
-_FLOAT_DTYPES = (*_OPERAND_DTYPES, torch.float32)
 
 
 class Request(NamedTuple):
     """The arguments of `gemm`."""
 
-    a: torch.Tensor
-    b: torch.Tensor
+    a: Operand
+    b: Operand
     use_2cta: bool | None = None
     bias: torch.Tensor | None = None
     c: torch.Tensor | None = None
@@ -32,8 +34,18 @@ class Request(NamedTuple):
     config: GemmConfig | None = None
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        given = {"a": self.a, "b": self.b, "bias": self.bias, "c": self.c, "out": self.out}
-        return {name: tensor for name, tensor in given.items() if tensor is not None}
+        return named_tensors(a=self.a, b=self.b, bias=self.bias, c=self.c, out=self.out)
+
+
+def named_tensors(**arguments: Operand | None) -> dict[str, torch.Tensor]:
+    """A quantized `a` gives "a" for its data, "a.scales" and "a.tensor_scale"."""
+    found: dict[str, torch.Tensor | None] = {}
+    for name, given in arguments.items():
+        if isinstance(given, QuantizedTensor):
+            found[name], found[f"{name}.scales"], found[f"{name}.tensor_scale"] = given.stored
+        else:
+            found[name] = given
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def check(request: Request) -> tuple[tuple[int, ...], torch.dtype]:
@@ -49,6 +61,8 @@ def check(request: Request) -> tuple[tuple[int, ...], torch.dtype]:
         )
     if request.out is not None and request.out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(request.out.shape)}")
+    if dtype == torch.int32:
+        _check_no_epilogue(request)
     return shape, dtype
 
 
@@ -73,29 +87,36 @@ def _check_tensors(request: Request) -> None:
         tensor, is_operand = getattr(request, name), name in ("a", "b")
         if tensor is None and not is_operand:
             continue
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
-            raise TypeError(f"{name} must be a dense tensor (torch.strided), got {kind}")
-        _check_dtype(name, tensor.dtype, _OPERAND_DTYPES if is_operand else _FLOAT_DTYPES)
+        if not (is_operand and isinstance(tensor, QuantizedTensor)):
+            check_dense(name, tensor)
+            if is_operand:
+                operands.check_dtype(name, tensor.dtype)
+            elif name != "out":
+                _check_dtype(name, tensor.dtype, operands.FLOATS)
+    for name, tensor in request.tensors().items():
         if tensor.device != request.a.device:
             raise ValueError(
                 f"{name} is on {tensor.device} and a is on {request.a.device}: "
                 "all tensors must be on one device"
             )
-    if request.a.dtype != request.b.dtype:
-        raise TypeError(
-            f"a and b must have the same dtype, got {request.a.dtype} and {request.b.dtype}"
-        )
+    operands.check_pair(request.a, request.b)
+    if request.out is not None:
+        _check_dtype("out", request.out.dtype, operands.result_dtypes(request.a, request.b))
 
 
 def _check_dtype(name: str, dtype: Any, allowed: tuple[torch.dtype, ...]) -> None:
     if not isinstance(dtype, torch.dtype) or dtype not in allowed:
-        hint = ""
-        if dtype is torch.float32:
-            hint = " (there is no TF32 path, whatever torch.backends.cuda.matmul.fp32_precision is)"
-        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}{hint}")
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}")
+
+
+def _check_no_epilogue(request: Request) -> None:
+    given = {name: getattr(request, name) is not None for name in ("bias", "c", "activation")}
+    for name, is_given in (given | {"alpha": request.alpha != 1}).items():
+        if is_given:
+            raise ValueError(
+                f"{name} cannot be applied to an int32 result: leave it out, "
+                "or ask for a floating-point out_dtype"
+            )
 
 
 def _check_options(request: Request) -> None:
@@ -104,7 +125,7 @@ def _check_options(request: Request) -> None:
     check_count("max_sms", request.max_sms)
     check_choice("activation", request.activation, ACTIVATIONS)
     if request.out_dtype is not None:
-        _check_dtype("out_dtype", request.out_dtype, _FLOAT_DTYPES)
+        _check_dtype("out_dtype", request.out_dtype, operands.result_dtypes(request.a, request.b))
     for name, value in (("alpha", request.alpha), ("beta", request.beta)):
         if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
             raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
@@ -112,7 +133,7 @@ def _check_options(request: Request) -> None:
         raise TypeError(f"config must be a GemmConfig, got {type(request.config).__name__}")
 
 
-def _result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
+def _result_shape(a: Operand, b: Operand) -> tuple[int, ...]:
     def mismatch(problem: str) -> ValueError:
         return ValueError(
             f"a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)} are not (..., M, K) "
@@ -132,7 +153,8 @@ def _result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
 
 def _result_dtype(request: Request) -> torch.dtype:
     if request.out_dtype is None:
-        return request.a.dtype if request.out is None else request.out.dtype
+        default = operands.result_dtypes(request.a, request.b)[0]
+        return default if request.out is None else request.out.dtype
     if request.out is not None and request.out.dtype != request.out_dtype:
         raise TypeError(f"out has dtype {request.out.dtype}, but out_dtype is {request.out_dtype}")
     return request.out_dtype

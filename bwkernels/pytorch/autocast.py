@@ -9,7 +9,8 @@ def cast(
     a: Any, b: Any, bias: Any, c: Any, out_dtype: torch.dtype | None
 ) -> tuple[Any, Any, Any, Any]:
     """Whatever is no tensor passes unchanged, for the checks to report."""
-    dtype = _autocast_dtype(a.device.type) if isinstance(a, torch.Tensor) else None
+    plain = a if isinstance(a, torch.Tensor) else b
+    dtype = _autocast_dtype(plain.device.type) if isinstance(plain, torch.Tensor) else None
     if dtype is None:
         return a, b, bias, c
     if out_dtype is None:  # Whoever asks for a wider result does not want its addends rounded.
@@ -28,4 +29,4 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.dtype in (dtype, torch.float64):
         return tensor
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor

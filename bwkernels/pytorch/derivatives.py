@@ -46,6 +46,7 @@ def backward(multiply: Multiply, ctx: Any, grad: Tensor) -> tuple[Maybe, Maybe, 
     a, b, bias, c, result = ctx.saved_tensors
     a_form, b_form, bias_form, c_form = ctx.forms
     wants_a, wants_b, wants_bias, wants_c = (*ctx.needs_input_grad, False, False)[:4]
+    refuse_bytes((wants_a, wants_b), a_form.dtype, b_form.dtype)
     options = ctx.options
     grad = _through_activation(multiply, grad, (a, b, bias, c), options, result)
     grad_a = grad_b = grad_bias = grad_c = None
@@ -65,6 +66,16 @@ def backward(multiply: Multiply, ctx: Any, grad: Tensor) -> tuple[Maybe, Maybe, 
     if wants_b:
         grad_b = _summed_product(multiply, a.mT, grad, batch, b_form, options)
     return grad_a, grad_b, grad_bias, grad_c
+
+
+def refuse_bytes(wanted: Sequence[bool], *dtypes: torch.dtype) -> None:
+    """Without a scale of its own, a gradient in fp8 would be mostly zeros."""
+    for name, is_wanted, dtype in zip("ab", wanted, dtypes, strict=False):
+        if is_wanted and dtype.itemsize == 1:
+            raise RuntimeError(
+                f"gemm has no gradient for {name}, which is {dtype}: detach it, and compute its "
+                "gradient from operands that are scaled for that product"
+            )
 
 
 def tangent(

@@ -7,16 +7,18 @@ from torch.compiler import is_dynamo_compiling
 
 from bwkernels.gemm import api
 from bwkernels.gemm.config import GemmConfig
-from bwkernels.pytorch import autocast, routing, shortcut
+from bwkernels.gemm.operands import Operand
+from bwkernels.pytorch import autocast, quantized, routing, shortcut
 from bwkernels.pytorch.options import Options
 from bwkernels.pytorch.routing import is_unwatched, needs_grad
+from bwkernels.quant.tensor import QuantizedTensor
 
 _ONE = 1.0  # By its identity, a default is told apart with no look at its type or value.
 
 
 def gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     *,
     use_2cta: bool | None = None,
     bias: Tensor | None = None,
@@ -36,9 +38,10 @@ def gemm(
     call on the same device always gives the same bits.
 
     Args:
-        a: `(..., M, K)`, bfloat16 or float16, with any strides. Vectors and batch dimensions are
-            treated as by `torch.matmul`.
-        b: `(..., K, N)`, of the same dtype. Pass `w.t()` for an `(N, K)` weight.
+        a: `(..., M, K)`, with any strides: bfloat16, float16, fp8, int8, uint8, float32 where
+            PyTorch allows TF32, or a `QuantizedTensor`. Vectors and batch dimensions are treated
+            as by `torch.matmul`.
+        b: `(..., K, N)`, of a type that goes with `a`'s. Pass `w.t()` for an `(N, K)` weight.
         use_2cta: Whether a pair of CTAs works on each tile: by 2-SM MMA on Blackwell, and by TMA
             multicast on Hopper. By default the library chooses.
         bias: `(N,)`.
@@ -48,7 +51,8 @@ def gemm(
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         out: Receives the result. It may be `c` itself, and must overlap no other input. As in
             PyTorch, a call with `out` is neither differentiated nor autocast.
-        out_dtype: bfloat16, float16 or float32. By default that of `out`, or else that of `a`.
+        out_dtype: bfloat16, float16, float32 or, for plain integers, int32. By default that of
+            `out`, or else int32 if possible, that of an operand of 16 bits or more, or bfloat16.
         batch_invariant: Give each row the same bits whatever M is and the other rows hold.
         max_sms: Leave the other SMs free.
         config: Choices to make in place of the library. `explain` shows what it would choose.
@@ -59,6 +63,10 @@ def gemm(
         RuntimeError: The GPU is not supported, a kernel can be neither found nor compiled, or
             `out` is given where a gradient is wanted.
     """
+    if type(a) is QuantizedTensor or type(b) is QuantizedTensor:
+        limits = use_2cta, batch_invariant, max_sms, config
+        options = Options(alpha, beta, activation, out_dtype, *limits)
+        return quantized.multiply(a, b, bias, c, out, options)
     is_plain = (
         not is_dynamo_compiling()
         and use_2cta is bias is c is activation is out is out_dtype is max_sms is config is None  # type: ignore[comparison-overlap]
@@ -94,8 +102,8 @@ def gemm(
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -105,7 +113,7 @@ def linear(
 
     It is `gemm(x, weight.t(), bias=bias, ...)`, which describes the other arguments.
     """
-    if not isinstance(weight, Tensor):
+    if not isinstance(weight, (Tensor, QuantizedTensor)):
         raise TypeError(f"weight must be a torch.Tensor, got {type(weight).__name__}")
     if weight.dim() not in (1, 2):
         raise ValueError(f"weight must have shape (N, K) or (K,), got {tuple(weight.shape)}")

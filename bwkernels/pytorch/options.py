@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.operands import Operand
 from bwkernels.gemm.validation import Request
 
 Maybe = torch.Tensor | None
@@ -53,15 +54,13 @@ class Options:
         )
 
     def arguments(
-        self, a: torch.Tensor, b: torch.Tensor, bias: Maybe, c: Maybe, out: Maybe = None
+        self, a: Operand, b: Operand, bias: Maybe, c: Maybe, out: Maybe = None
     ) -> tuple[Any, ...]:
         """In the order of `Request` and of `bwkernels.gemm.api.gemm`."""
         epilogue = bias, c, self.alpha, self.beta, self.activation, out, self.out_dtype
         return a, b, self.use_2cta, *epilogue, self.batch_invariant, self.max_sms, self.config
 
-    def request(
-        self, a: torch.Tensor, b: torch.Tensor, bias: Maybe, c: Maybe, out: Maybe = None
-    ) -> Request:
+    def request(self, a: Operand, b: Operand, bias: Maybe, c: Maybe, out: Maybe = None) -> Request:
         return Request(*self.arguments(a, b, bias, c, out))
 
 

@@ -66,14 +66,18 @@ def multiply_into(
 ) -> Tensor:
     if not is_dynamo_compiling():
         validation.check_types(options.request(a, b, bias, c, out))
+    refuse_gradients(a, b, bias, c, out)
+    ops.multiply_into(out, a, b, bias, c, options)
+    return out
+
+
+def refuse_gradients(a: Tensor, b: Tensor, bias: Maybe, c: Maybe, out: Tensor) -> None:
     for name, tensor in (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out)):
         if tensor is not None and _is_differentiated(tensor):
             raise RuntimeError(
                 f"gemm with out= does not support automatic differentiation, but {name} requires "
                 "grad or has a tangent: leave out= away, or call it under torch.no_grad()"
             )
-    ops.multiply_into(out, a, b, bias, c, options)
-    return out
 
 
 def _is_differentiated(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from bwkernels.quant import formats, numbers, storage
 from bwkernels.quant.formats import Recipe
 from bwkernels.quant.numbers import Number
-from bwkernels.quant.stored import Stored
+from bwkernels.quant.stored import Stored, check_dense
 from bwkernels.quant.tensor import QuantizedTensor, assemble
 
 _INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -55,10 +55,7 @@ def quantize(
 
 
 def _check_input(x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError("x must be a dense tensor (torch.strided), got a sparse or nested one")
+    check_dense("x", x)
     if x.dtype not in _INPUT_DTYPES:
         raise TypeError(f"x must be {' or '.join(map(str, _INPUT_DTYPES))}, got {x.dtype}")
     if x.dim() == 0:

@@ -60,21 +60,25 @@ def padded(stored: Stored, recipe: Recipe, k: int) -> Stored:
     return Stored(data, scales, stored.tensor_scale)
 
 
-def _typed(name: str, tensor: Any, dtype: torch.dtype, recipe: Recipe) -> Tensor:
-    """Checkpoints often hold narrow floating-point types as plain bytes."""
+def check_dense(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(
-            f"{name} must be a dense tensor (torch.strided), got a sparse or nested one"
-        )
+        kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a dense tensor (torch.strided), got {kind}")
+
+
+def _typed(name: str, tensor: Any, dtype: torch.dtype, recipe: Recipe) -> Tensor:
+    """Checkpoints often hold narrow floating-point types as plain bytes."""
+    check_dense(name, tensor)
     is_narrow_float = dtype.is_floating_point and dtype.itemsize == 1
     if tensor.dtype != dtype and not (is_narrow_float and tensor.dtype == torch.uint8):
         raise TypeError(
             f"{name} must be {dtype} for {recipe.format} with {recipe.element.name} elements, "
             f"got {tensor.dtype}"
         )
-    return tensor.detach().view(torch.uint8) if is_narrow_float else tensor.detach()
+    tensor = tensor.detach().resolve_neg()
+    return tensor.view(torch.uint8) if is_narrow_float else tensor
 
 
 def _checked_depth(data: Tensor, recipe: Recipe, k: int | None) -> int:

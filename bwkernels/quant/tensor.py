@@ -95,6 +95,11 @@ class QuantizedTensor:
     def device(self) -> torch.device:
         return self.stored.data.device
 
+    @property
+    def nbytes(self) -> int:
+        """Of the data and all scales."""
+        return sum(tensor.nbytes for tensor in self.stored if tensor is not None)
+
     def dim(self) -> int:
         return self.stored.data.dim()
 

@@ -1,0 +1,143 @@
+"""`scaled_mm`: PyTorch's way to describe scaled operands, turned into ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+
+from bwkernels.gemm.config import GemmConfig, check_flag
+from bwkernels.pytorch import quantized
+from bwkernels.pytorch.options import Options
+from bwkernels.quant import formats, stored
+from bwkernels.quant.formats import Recipe
+from bwkernels.quant.stored import Stored, check_dense
+from bwkernels.quant.tensor import QuantizedTensor, assemble
+
+_FAST_ACCUM = GemmConfig(fast_accum=True)
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_FP4 = torch.float4_e2m1fn_x2
+_NVFP4 = {_FP4: formats.choose("nvfp4")}
+# By the names of the scaling types, and then by the matrix's dtype.
+_RECIPES: dict[str, dict[torch.dtype, Recipe]] = {
+    "TensorWise": {dtype: formats.choose("fp8", dtype) for dtype in _FP8},
+    "RowWise": {dtype: formats.choose("fp8_row", dtype) for dtype in _FP8},
+    "BlockWise1x32": {dtype: formats.choose("mxfp8", dtype) for dtype in _FP8}
+    | {_FP4: formats.choose("mxfp4")},
+    "BlockWise1x16": _NVFP4,
+    "[BlockWise1x16, TensorWise]": _NVFP4,
+}
+_SCALING_NAMES = {member.value: name for name, member in ScalingType.__members__.items()}
+
+
+def scaled_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    scale_a: Tensor | Sequence[Tensor],
+    scale_recipe_a: ScalingType | Sequence[ScalingType],
+    scale_b: Tensor | Sequence[Tensor],
+    scale_recipe_b: ScalingType | Sequence[ScalingType],
+    swizzle_a: SwizzleType | Sequence[SwizzleType] | None = None,
+    swizzle_b: SwizzleType | Sequence[SwizzleType] | None = None,
+    bias: Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_mm`, for matrices `(M, K)` and `(K, N)` of any size and strides.
+
+    Both have the same recipe: `TensorWise` or `RowWise` (fp8), `BlockWise1x32` (fp8 or fp4),
+    `BlockWise1x16` or `[BlockWise1x16, TensorWise]` (fp4). Block scales need `SWIZZLE_32_4_4`.
+    `output_dtype` is bfloat16, float16 or float32. `use_fast_accum` matters only on Hopper.
+    """
+    scaling = _scaling("scale_recipe_a", scale_recipe_a)
+    if (other := _scaling("scale_recipe_b", scale_recipe_b)) != scaling:
+        raise ValueError(f"scale_recipe_b must be {scaling}, as scale_recipe_a is: got {other}")
+    if _listed(contraction_dim) not in ([], [1, 0], [-1, 0], [1, -2], [-1, -2]):
+        raise ValueError(f"contraction_dim must be () or (1, 0), got {contraction_dim}")
+    check_flag("use_fast_accum", use_fast_accum)
+    a = _operand("a", mat_a, _listed(scale_a), scaling, _listed(swizzle_a))
+    b = _operand("b", mat_b, _listed(scale_b), scaling, _listed(swizzle_b))
+    if output_dtype is None:
+        raise TypeError(
+            "output_dtype must be torch.bfloat16, torch.float16 or torch.float32, got None, "
+            f"which in PyTorch means {mat_a.dtype}"
+        )
+    if isinstance(bias, Tensor) and bias.dim() == 2 and bias.shape[0] == 1:
+        bias = bias[0]
+    options = Options(out_dtype=output_dtype, config=_FAST_ACCUM if use_fast_accum else None)
+    return quantized.multiply(a, b, bias, None, None, options)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+
+
+def _scaling(name: str, given: Any) -> str:
+    levels = _listed(given)
+    if not all([isinstance(level, ScalingType) for level in levels]):
+        raise TypeError(f"{name} must be a torch.nn.functional.ScalingType, got {given!r}")
+    names = ", ".join([_SCALING_NAMES[level.value] for level in levels])
+    scaling = names if len(levels) == 1 else f"[{names}]"
+    if scaling not in _RECIPES:
+        raise ValueError(f"{name} must be {' or '.join(_RECIPES)}, got {scaling}")
+    return scaling
+
+
+def _operand(
+    side: str, matrix: Tensor, scales: list[Any], scaling: str, swizzles: list[Any]
+) -> QuantizedTensor:
+    check_dense(f"mat_{side}", matrix)
+    recipe = _RECIPES[scaling].get(matrix.dtype)
+    if recipe is None:
+        dtypes = " or ".join(map(str, _RECIPES[scaling]))
+        raise TypeError(f"mat_{side} must be {dtypes} for {scaling}, got {matrix.dtype}")
+    if matrix.dim() != 2:
+        raise ValueError(f"mat_{side} must be a matrix, got shape {tuple(matrix.shape)}")
+    _check_swizzles(f"swizzle_{side}", swizzles, recipe, scaling)
+    data = matrix if side == "a" else matrix.t()
+    shapes = [stored.scale_shape(data, recipe), *([()] if "," in scaling else [])]
+    if len(scales) != len(shapes):
+        raise ValueError(
+            f"scale_{side} must be {len(shapes)} tensor(s) for {scaling}, of shape "
+            f"{' and '.join([str(_shown(side, shape)) for shape in shapes])}: got {len(scales)}"
+        )
+    first = _scales(side, scales[0], shapes[0], recipe.scale_dtype)
+    second = _scales(side, scales[1], (), torch.float32) if len(shapes) == 2 else None
+    parts, k = Stored(data, first, second), stored.depth(data, recipe)
+    if matrix.dtype == _FP4 and k % 128:
+        parts = Stored(data.view(torch.uint8), first.view(torch.uint8), second)
+        parts = stored.padded(parts, recipe, k)
+    return assemble(parts, recipe, k, side == "b")
+
+
+def _check_swizzles(name: str, swizzles: list[Any], recipe: Recipe, scaling: str) -> None:
+    if not all([isinstance(swizzle, SwizzleType) for swizzle in swizzles]):
+        raise TypeError(f"{name} must be a torch.nn.functional.SwizzleType, got {swizzles!r}")
+    is_swizzled = len(swizzles) > 0 and swizzles[0].value == SwizzleType.SWIZZLE_32_4_4.value
+    if is_swizzled != (recipe.scaling == "block"):
+        wanted = "NO_SWIZZLE or None" if is_swizzled else "SWIZZLE_32_4_4"
+        raise ValueError(f"{name} must be {wanted} for {scaling}, got {swizzles or None}")
+
+
+def _scales(side: str, given: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As in PyTorch, only the number of block scales matters, and not their shape."""
+    name = f"scale_{side}"
+    if given is None:
+        raise ValueError(f"{name} must have shape {_shown(side, shape)}, got None")
+    check_dense(name, given)
+    if given.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {given.dtype}")
+    if len(shape) == 2:
+        fits = given.shape == _shown(side, shape) or given.shape == shape[:1]
+    else:
+        fits = given.numel() == (shape[0] if shape else 1)
+    if not fits:
+        raise ValueError(f"{name} must have shape {_shown(side, shape)}, got {tuple(given.shape)}")
+    return (given if given.shape == shape else given.reshape(shape)).resolve_neg().contiguous()
+
+
+def _shown(side: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """We keep b's row scales as (N, 1), and PyTorch as (1, N)."""
+    return shape if side == "a" else shape[::-1]
