@@ -4,6 +4,9 @@ import math
 
 import torch
 
+from bwkernels.gemm.operands import Operand
+from bwkernels.quant.tensor import QuantizedTensor
+
 _CHUNK_ELEMENTS = 1 << 26  # Keeps float64 temporaries to 512 MiB each.
 
 
@@ -14,7 +17,9 @@ class WrongResult(Exception):
 class Reference:
     """`a @ b` in float64, on the operands' device."""
 
-    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
+    def __init__(self, a: Operand, b: Operand, epsilon: float | None = None) -> None:
+        """`epsilon` is the relative size of a rounding error; by default that of `a`'s dtype."""
+        a, b = (x.dequantize() if isinstance(x, QuantizedTensor) else x for x in (a, b))
         (m, k), n = a.shape, b.shape[1]
         self._product = a.new_empty((m, n), dtype=torch.float64)
         wide_a = a.double()
@@ -22,7 +27,7 @@ class Reference:
         for part, target in zip(b.split(columns, 1), self._product.split(columns, 1), strict=True):  # type: ignore[no-untyped-call]
             target.copy_(wide_a @ part.double())
         self._norm = max(float(torch.linalg.vector_norm(self._product)), 1e-300)
-        self._epsilon = torch.finfo(a.dtype).eps
+        self._epsilon = torch.finfo(a.dtype).eps if epsilon is None else epsilon
 
     def error(self, result: torch.Tensor) -> float:
         """‖result − product‖ / ‖product‖; raises WrongResult if rounding cannot explain it.

@@ -4,16 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from bwkernels.bench import timing
 from bwkernels.bench.accuracy import Reference, WrongResult
+from bwkernels.bench.precisions import Dtype, Precision, precision
 from bwkernels.bench.shapes import Shape
 from bwkernels.bench.timing import Inputs, Timing
+from bwkernels.gemm.operands import Operand
 from bwkernels.runtime.device import Device, gpu
 
-Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Product = Callable[[Any, Any], torch.Tensor]
 Timer = Callable[[Mapping[str, Product], Sequence[Inputs]], Mapping[str, Timing]]
 
 OK, WRONG, FAILED = "ok", "wrong", "failed"
@@ -39,19 +42,20 @@ class Bench:
     timer: Timer
 
     def measure(
-        self, shape: Shape, contestants: Mapping[str, Product], dtype: torch.dtype = torch.bfloat16
+        self, shape: Shape, contestants: Mapping[str, Product], dtype: Dtype = torch.bfloat16
     ) -> dict[str, Outcome]:
         """Each contestant's outcome. One that refuses the shape or gets it wrong is not timed."""
         try:
-            return self._measure(shape, contestants, dtype)
+            with precision(dtype).allowed():
+                return self._measure(shape, contestants, precision(dtype))
         except torch.OutOfMemoryError:
             return {name: Outcome(OUT_OF_MEMORY) for name in contestants}
 
     def _measure(
-        self, shape: Shape, contestants: Mapping[str, Product], dtype: torch.dtype
+        self, shape: Shape, contestants: Mapping[str, Product], types: Precision
     ) -> dict[str, Outcome]:
-        inputs = timing.rotation(lambda: shape.operands(dtype, self.device), self.card.l2_bytes)
-        outcomes = _check_all(contestants, *inputs[0])
+        inputs = timing.rotation(lambda: types.operands(shape, self.device), self.card.l2_bytes)
+        outcomes = _check_all(contestants, inputs[0], types.tolerance(shape.k))
         right = {name: contestants[name] for name in outcomes if outcomes[name].status == OK}
         for name, measured in (self.timer(right, inputs) if right else {}).items():
             outcomes[name] = Outcome(OK, measured, outcomes[name].error)
@@ -76,13 +80,14 @@ def current_gpu() -> Device:
 
 
 def _check_all(
-    contestants: Mapping[str, Product], a: torch.Tensor, b: torch.Tensor
+    contestants: Mapping[str, Product], inputs: Inputs, epsilon: float
 ) -> dict[str, Outcome]:
-    reference = Reference(a, b)
+    a, b = inputs
+    reference = Reference(a, b, epsilon)
     return {name: _check(product, a, b, reference) for name, product in contestants.items()}
 
 
-def _check(product: Product, a: torch.Tensor, b: torch.Tensor, reference: Reference) -> Outcome:
+def _check(product: Product, a: Operand, b: Operand, reference: Reference) -> Outcome:
     try:
         result = product(a, b)
     except torch.OutOfMemoryError:
@@ -97,7 +102,7 @@ def _check(product: Product, a: torch.Tensor, b: torch.Tensor, reference: Refere
         return Outcome(WRONG, note=str(fault))
     finally:
         # The next contestant gets this memory, and must not find the right answer waiting in it.
-        result.fill_(math.nan)
+        result.fill_(math.nan if result.is_floating_point() else torch.iinfo(result.dtype).min)
 
 
 def _first_line(error: Exception) -> str:

@@ -3,15 +3,16 @@
 import textwrap
 from pathlib import Path
 
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from bwkernels.bench.precisions import LOW_PRECISIONS, precision
 from bwkernels.bench.report import caption
 from bwkernels.bench.results import BASELINE, Results
 from bwkernels.bench.shapes import Shape
 
 _MARKERS = "oDs^vP*X"
-_BYTES_PER_ELEMENT = 2
 _TALLEST = 60  # Inches; a sweep over ranges can hold thousands of shapes.
 
 
@@ -49,13 +50,13 @@ def roofline(results: Results) -> Figure:
     rates = []
     for index, contestant in enumerate([*results.contestants, BASELINE]):
         rows = [row for row in results.rows if row.contestant == contestant]
-        points = [(_intensity(row.shape), row.tflops) for row in rows if row.tflops]
+        points = [(_intensity(row.shape, results), row.tflops) for row in rows if row.tflops]
         marker = "k+" if contestant == BASELINE else _MARKERS[index % len(_MARKERS)]
         axes.loglog([x for x, _ in points], [y for _, y in points], marker, label=contestant)
         rates += [y for _, y in points]
     if terabytes := results.environment.get("bandwidth", 0) / 1e12:
         peak = max(rates)
-        intensities = [peak / terabytes, *(_intensity(row.shape) for row in results.rows)]
+        intensities = [peak / terabytes, *(_intensity(row.shape, results) for row in results.rows)]
         x = [min(intensities) / 1.5, peak / terabytes, max(intensities) * 1.5]
         label = f"{terabytes:.2f} TB/s (the card), {peak:.0f} TFLOPS (the best measured)"
         axes.loglog(x, [min(peak, value * terabytes) for value in x], color="grey", label=label)
@@ -65,8 +66,9 @@ def roofline(results: Results) -> Figure:
     return figure
 
 
-def _intensity(shape: Shape) -> float:
-    return shape.flops / (_BYTES_PER_ELEMENT * shape.elements)
+def _intensity(shape: Shape, results: Results) -> float:
+    types = LOW_PRECISIONS.get(results.environment.get("dtype", ""), precision(torch.bfloat16))
+    return shape.flops / types.traffic(shape)
 
 
 def _figure(results: Results, height: float) -> tuple[Figure, Axes]:

@@ -12,6 +12,7 @@ import torch
 
 from bwkernels import explain, precompile
 from bwkernels.bench.console import status
+from bwkernels.bench.precisions import Dtype, precision
 from bwkernels.bench.shapes import Shape
 from bwkernels.bench.variants import Variant
 from bwkernels.gemm.api import Plan
@@ -29,7 +30,7 @@ class Job:
 
     arch: str
     shape: Shape
-    dtype: torch.dtype
+    dtype: Dtype
     variant: Variant
     sm_count: int | None = None
 
@@ -38,11 +39,13 @@ class Job:
 
         On a real device, the answer follows that card's bandwidth and its tuned winners.
         """
+        types = precision(self.dtype)
         try:
-            a, b = self.shape.operands(self.dtype, device, torch.empty)
+            a, b = types.operands(self.shape, device, torch.empty)
         except torch.OutOfMemoryError:
-            a, b = self.shape.operands(self.dtype, "meta", torch.empty)
-        return explain(a, b, arch=self.arch, sm_count=self.sm_count, **self.variant.arguments)
+            a, b = types.operands(self.shape, "meta", torch.empty)
+        with types.allowed():
+            return explain(a, b, arch=self.arch, sm_count=self.sm_count, **self.variant.arguments)
 
     def decided(self, device: torch.device | str) -> "Job":
         """The job with every field fixed as on `device`, for a process that has no GPU to ask."""
@@ -50,14 +53,20 @@ class Job:
 
     def build(self) -> None:
         """Compile the call's kernels into the cache."""
-        with precompile(self.arch, sm_count=self.sm_count):
-            self.variant.product(*self.shape.operands(self.dtype, "meta", torch.empty))
+        types = precision(self.dtype)
+        with precompile(self.arch, sm_count=self.sm_count), types.allowed():
+            self.variant.product(*types.operands(self.shape, "meta", torch.empty))
 
 
-def default_jobs(arch: str, dtype: torch.dtype, layout: str) -> list[Job]:
+def default_jobs(arch: str, dtype: Dtype, layout: str) -> list[Job]:
     """A job for each kernel that a plain call on aligned operands can choose."""
     shape = Shape(4096, 4096, 4096, layout)
-    return [Job(arch, shape, dtype, Variant(config)) for config in default_configs(arch)]
+    if isinstance(dtype, str):
+        plain = Variant().with_fast_accum() if precision(dtype).fast_accum else Variant()
+        configs = Job(arch, shape, dtype, plain).plan().alternatives
+    else:
+        configs = default_configs(arch)
+    return [Job(arch, shape, dtype, Variant(config)) for config in configs]
 
 
 def build_all(

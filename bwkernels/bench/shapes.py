@@ -36,11 +36,6 @@ class Shape:
         return 2 * self.m * self.n * self.k
 
     @property
-    def elements(self) -> int:
-        """Of both operands and the result: the least that must cross the memory bus."""
-        return self.m * self.k + self.k * self.n + self.m * self.n
-
-    @property
     def aligned(self) -> bool:
         """Whether every row of the 16-bit operands and result starts on a 16-byte boundary."""
         a_row = self.m if self.layout[0] == "t" else self.k

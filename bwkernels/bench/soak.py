@@ -54,7 +54,7 @@ class Case:
 
     @classmethod
     def prepare(cls, job: Job, device: torch.device) -> "Case":
-        a, b = job.shape.operands(job.dtype, device)
+        a, b = job.shape.operands(torch.bfloat16, device)
         expected = job.variant.product(a, b)
         Reference(a, b).error(expected)
         return cls(job, a, b, expected)

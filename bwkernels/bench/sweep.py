@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from bwkernels.bench.measure import OK, Bench, Outcome, Product
+from bwkernels.bench.precisions import Dtype, precision
 from bwkernels.bench.precompile import Job
 from bwkernels.bench.report import report
 from bwkernels.bench.results import BASELINE, JSON_NAME, Results, Row, write_csv, write_json
@@ -20,17 +21,21 @@ from bwkernels.bench.variants import Variant, describe
 class Sweep:
     shapes: Sequence[Shape]
     variants: Sequence[Variant] = (Variant(),)
-    dtype: torch.dtype = torch.bfloat16
+    dtype: Dtype = torch.bfloat16
     peers: Mapping[str, Product] = field(default_factory=dict)
 
     def jobs(self, arch: str, sm_count: int | None = None) -> list[Job]:
-        return [Job(arch, s, self.dtype, v, sm_count) for s in self.shapes for v in self.variants]
+        return [Job(arch, s, self.dtype, v, sm_count) for s in self.shapes for v in self._entrants]
 
     def run(self, bench: Bench) -> Iterator[list[Row]]:
         """The rows of one shape after another, cuBLAS's first."""
-        ours = {variant.name: variant for variant in self.variants}
+        ours = {variant.name: variant for variant in self._entrants}
         products = {name: variant.product for name, variant in ours.items()}
-        contestants: dict[str, Product] = {BASELINE: torch.mm, **products, **self.peers}
+        contestants: dict[str, Product] = {
+            BASELINE: precision(self.dtype).baseline,
+            **products,
+            **self.peers,
+        }
         for shape in self.shapes:
             outcomes = bench.measure(shape, contestants, self.dtype)
             configs = {
@@ -39,6 +44,12 @@ class Sweep:
                 if outcomes[name].status == OK
             }
             yield [_row(shape, name, outcomes, configs.get(name, "")) for name in outcomes]
+
+    @property
+    def _entrants(self) -> Sequence[Variant]:
+        if precision(self.dtype).fast_accum:
+            return [variant.with_fast_accum() for variant in self.variants]
+        return self.variants
 
     def _config(self, bench: Bench, shape: Shape, variant: Variant) -> str:
         job = Job(bench.card.arch, shape, self.dtype, variant, bench.card.sm_count)

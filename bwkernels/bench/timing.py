@@ -17,7 +17,9 @@ from dataclasses import dataclass
 
 import torch
 
-Inputs = tuple[torch.Tensor, ...]
+from bwkernels.gemm.operands import Operand
+
+Inputs = tuple[Operand, ...]
 Function = Callable[..., object]
 
 DEFAULT_SECONDS = 0.7

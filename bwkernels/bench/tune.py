@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from bwkernels.bench.measure import Bench, Outcome
+from bwkernels.bench.precisions import precision
 from bwkernels.bench.precompile import Job
 from bwkernels.bench.results import BASELINE
 from bwkernels.bench.variants import Variant
@@ -26,6 +27,8 @@ class Contest:
 
     @classmethod
     def plan(cls, plain: Job, candidates: int, device: torch.device | str = "meta") -> "Contest":
+        if precision(plain.dtype).fast_accum:
+            raise ValueError(f"{plain.dtype} cannot be tuned: a call with a config uses no winner")
         plan = plain.plan(device)
         configs = list(dict.fromkeys([plan.config, *plan.alternatives]))[:candidates]
         return cls(plan.tuning_key, tuple(replace(plain, variant=Variant(c)) for c in configs))
@@ -35,7 +38,8 @@ class Contest:
         entrants = {job.variant.name: job.variant for job in self.jobs}
         products = {name: variant.product for name, variant in entrants.items()}
         first = self.jobs[0]
-        outcomes = bench.measure(first.shape, {BASELINE: torch.mm, **products}, first.dtype)
+        baseline = precision(first.dtype).baseline
+        outcomes = bench.measure(first.shape, {BASELINE: baseline, **products}, first.dtype)
         times = {name: t.median for name in entrants if (t := outcomes[name].timing)}
         if first.variant.name in times:
             times[first.variant.name] /= _MARGIN

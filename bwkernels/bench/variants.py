@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,9 @@ class Variant:
         words = ["bwkernels", describe(self.config) if self.config else ""]
         words.append("batch_invariant" if self.batch_invariant else "")
         return " ".join(filter(None, words))
+
+    def with_fast_accum(self) -> "Variant":
+        return replace(self, config=replace(self.config or GemmConfig(), fast_accum=True))
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -11,16 +11,18 @@ import torch
 
 from bwkernels.bench.console import count
 from bwkernels.bench.measure import current_gpu
+from bwkernels.bench.precisions import LOW_PRECISIONS, Dtype, precision
 from bwkernels.bench.shape_list import builtin_suite, read_shapes
 from bwkernels.bench.shapes import LAYOUTS, Shape, grid, parse_sizes
 
 _Value = TypeVar("_Value")
 
-_DTYPES = {
+_DTYPES: dict[str, Dtype] = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
     "fp16": torch.float16,
     "float16": torch.float16,
+    **{name: name for name in LOW_PRECISIONS},
 }
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -95,17 +97,25 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
         help="a t makes that operand a transposed view (default: nt, as in a linear layer)",
     )
     group.add_argument("--group", type=_several(str), help="only these groups of the file or suite")
-    group.add_argument("--dtype", type=_one_of(_DTYPES), default="bf16", metavar="bf16|fp16")
+    group.add_argument("--max-m", type=count, metavar="M", help="only shapes with at most this M")
+    group.add_argument(
+        "--dtype",
+        type=_one_of(_DTYPES),
+        default="bf16",
+        help=f"bf16 (default), fp16, {', '.join(LOW_PRECISIONS)}",
+    )
 
 
 def names_shapes(arguments: argparse.Namespace) -> bool:
-    return any(getattr(arguments, name) for name in ("shapes", "suite", "m", "n", "k", "group"))
+    return any(
+        getattr(arguments, name) for name in ("shapes", "suite", "m", "n", "k", "group", "max_m")
+    )
 
 
 def shapes(arguments: argparse.Namespace) -> list[Shape]:
     """The shapes that the options name; the built-in suite if they name none."""
     sizes = [arguments.m, arguments.n, arguments.k]
-    layouts = arguments.layout or ["nt"]
+    layouts = chosen_layouts(arguments)
     if bool(arguments.shapes) + arguments.suite + any(sizes) > 1:
         raise ValueError("give one of a CSV file, --suite, or --m, --n and --k")
     if any(sizes) and not all(sizes):
@@ -118,7 +128,25 @@ def shapes(arguments: argparse.Namespace) -> list[Shape]:
         found = [s for s in builtin_suite() if s.layout in (arguments.layout or LAYOUTS)]
     if not found:
         raise ValueError(f"the suite has no shape of layout {','.join(layouts)}")
-    return _in_groups(list(dict.fromkeys(found)), arguments.group)
+    return _runnable(_in_groups(list(dict.fromkeys(found)), arguments.group), arguments)
+
+
+def chosen_layouts(arguments: argparse.Namespace) -> list[str]:
+    layouts: list[str] = arguments.layout or ["nt"]
+    if precision(arguments.dtype).only_nt and set(layouts) != {"nt"}:
+        raise ValueError(f"--layout must be nt for {arguments.dtype}, as `quantize` makes it")
+    return layouts
+
+
+def _runnable(found: list[Shape], arguments: argparse.Namespace) -> list[Shape]:
+    if precision(arguments.dtype).only_nt:
+        found = [shape for shape in found if shape.layout == "nt"]
+        if not found:
+            raise ValueError(f"{arguments.dtype} needs shapes of layout nt, and there are none")
+    least = min(shape.m for shape in found)
+    if least > (arguments.max_m or least):
+        raise ValueError(f"--max-m {arguments.max_m} leaves no shape: the least M is {least}")
+    return [shape for shape in found if shape.m <= (arguments.max_m or shape.m)]
 
 
 def _in_groups(found: list[Shape], wanted: list[str] | None) -> list[Shape]:

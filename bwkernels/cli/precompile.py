@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _jobs(arguments: argparse.Namespace, arch: str, sm_count: int | None) -> list[Job]:
     entrants = variants(options.choices(arguments), arguments.batch_invariant)
     if not (options.names_shapes(arguments) or len(entrants) > 1 or arguments.candidates):
-        layouts = arguments.layout or ["nt"]
+        layouts = options.chosen_layouts(arguments)
         return [job for layout in layouts for job in default_jobs(arch, arguments.dtype, layout)]
     shapes = options.shapes(arguments)
     jobs = Sweep(shapes, entrants, arguments.dtype).jobs(arch, sm_count)

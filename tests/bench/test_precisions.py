@@ -1,0 +1,58 @@
+"""The sweep's low precisions, whose baselines PyTorch can also run on the CPU."""
+
+import pytest
+import torch
+
+from bwkernels.bench.measure import Bench
+from bwkernels.bench.precisions import LOW_PRECISIONS, precision
+from bwkernels.bench.shapes import Shape
+from bwkernels.bench.sweep import Sweep
+from bwkernels.bench.timing import Timing
+from bwkernels.cli import main
+from bwkernels.runtime.device import Device
+
+BENCH = Bench(
+    Device("Test card", "sm_100a", 4, 1e12, 4096),
+    torch.device("cpu"),
+    lambda contestants, inputs: {name: Timing((1.0, 1.0)) for name in contestants},
+)
+ON_THE_CPU = [name for name in LOW_PRECISIONS if name not in ("mxfp8", "mxfp4", "nvfp4")]
+
+
+@pytest.mark.parametrize("dtype", ON_THE_CPU)
+def test_the_baseline_passes_the_check_and_a_spoiled_one_does_not(dtype):
+    baseline = precision(dtype).baseline
+
+    def spoiled(a, b):
+        result = baseline(a, b)
+        result[0, 0] += 1 if dtype == "int8" else 16
+        return result
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    outcomes = BENCH.measure(Shape(32, 48, 64), {"right": baseline, "spoiled": spoiled}, dtype)
+    assert [outcome.status for outcome in outcomes.values()] == ["ok", "wrong"]
+    assert torch.backends.cuda.matmul.fp32_precision == before
+
+
+def test_a_shape_that_pytorch_refuses_is_unsupported_and_no_failure():
+    with pytest.raises(NotImplementedError):
+        precision("int8").baseline(*Shape(32, 32, 32).operands(torch.float32, "cpu"))
+
+
+@pytest.mark.parametrize(("dtype", "fast"), [("fp8", False), ("fp8_row_fast", True)])
+def test_we_accumulate_as_the_baseline_does(dtype, fast):
+    (job,) = Sweep([Shape(256, 256, 256)], dtype=dtype).jobs("sm_90a")
+    assert job.plan().config.fast_accum is fast
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--dtype fp8 --layout nn", "--layout must be nt for fp8"),
+        ("--dtype fp8_fast --m 8 --n 8 --k 8 --candidates 2", "cannot be tuned"),
+        ("--m 8 --n 8 --k 8 --max-m 4", "the least M is 8"),
+    ],
+)
+def test_what_a_type_rules_out_gets_a_message(capsys, arguments, message):
+    assert main(["precompile", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
