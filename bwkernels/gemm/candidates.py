@@ -37,8 +37,11 @@ class Kernel(NamedTuple):
 def kernels_for(demands: Demands) -> tuple[Kernel, ...]:
     """The default kernels, bent to the demands. If none bends, raise the reason for the first."""
     kernels, errors = {}, []
+    fast_accum = bool(demands.fixed.fast_accum)
     for default in (
-        (_FREE,) if demands.fixed.tile else defaults.kernels(demands.arch, demands.signature)
+        (_FREE,)
+        if demands.fixed.tile
+        else defaults.kernels(demands.arch, demands.signature, fast_accum)
     ):
         try:
             config = _filled(_bent(default, demands), demands)

@@ -31,8 +31,10 @@ class Epilogue:
         exchange = None if shared.inbox is None else shared.inbox.exchange(warp)
         return cls(store, plan.addends, exchange, row, column)
 
-    def write_tile(self, accumulator: Accumulator, work: Work) -> None:
-        fetched = self.fetch(work)
+    def write_tile(
+        self, accumulator: Accumulator, work: Work, fetched: Fetched | None = None
+    ) -> None:
+        fetched = fetched or self.fetch(work)
         if self.exchange is not None:
             self._reduce_and_write(self.exchange, accumulator, fetched, work)
             return
@@ -40,7 +42,7 @@ class Epilogue:
             self.write(piece, self.compute(piece, accumulator.read(piece), fetched, work), work)
 
     def fetch(self, work: Work) -> Fetched | None:
-        """What `compute` needs from memory once for the whole tile."""
+        """Start to load what `compute` needs once for the whole tile. It waits for nothing."""
         if self.addends is None:
             return None
         return self.addends.fetch(

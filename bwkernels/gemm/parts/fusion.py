@@ -1,6 +1,7 @@
 """activation(alpha * scales * sums + beta * c + bias), on one piece in a warp's registers."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +26,10 @@ class Vector:
     strides: tuple[Int64, Int64, Int64]  # Along the vector, and along the two batch dimensions.
     length: Int32
 
-    def first(self, work: Work) -> Float32:
-        return _load(self.dtype, self._address(work, 0), Boolean(True))
+    def first(self, work: Work) -> list[Any]:
+        return [_load(self.dtype, self._address(work, 0), Boolean(True))]
 
-    def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> list[Float32]:
+    def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> list[Any]:
         """Load a warp's values for a whole tile at once, so as to wait for memory only once."""
         lane = Int32(cute.arch.lane_idx())
         if self.per_row:
@@ -56,12 +57,11 @@ class Vector:
 
 
 class Fetched(NamedTuple):
-    """What a warp loads once for a whole tile."""
+    """What a warp loads once for a whole tile, untouched: its first use waits for memory."""
 
-    factor: Float32  # Alpha, times any scale of a whole tensor.
-    row_scales: list[Float32]
-    column_scales: list[Float32]
-    bias: list[Float32]
+    a_scale: list[Float32]
+    b_scale: list[Float32]
+    bias: list[Any]
 
 
 @dataclass(frozen=True)
@@ -101,14 +101,13 @@ class Addends:
         return cls(fusion, spec.swap_ab, alpha, beta, c, bias, a_scale, b_scale, m, n)
 
     def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> Fetched:
-        factor, vectors = Float32(1), []
+        def values(vector: Vector | None, kind: str | None) -> list[Any]:
+            if vector is None:
+                return []
+            return vector.first(work) if kind == "tensor" else vector.fetch(spec, work, row, column)
+
         kinds = self.fusion.a_scale, self.fusion.b_scale, "row"
-        for vector, kind in zip((self.a_scale, self.b_scale, self.bias), kinds, strict=True):
-            if vector is not None and kind == "tensor":
-                factor = multiply(factor, vector.first(work))
-            wanted = vector is not None and kind == "row"
-            vectors.append(vector.fetch(spec, work, row, column) if vector and wanted else [])
-        return Fetched(multiply(factor, self.alpha), *vectors)
+        return Fetched(*map(values, (self.a_scale, self.b_scale, self.bias), kinds))
 
     def apply(
         self,
@@ -118,23 +117,36 @@ class Addends:
         work: Work,
         corner: tuple[Int32, Int32],
     ) -> list[Float32]:
-        # The caller's a is scaled last, swapped or not, so that the bits do not depend on that.
-        scales = [(self.b_scale, fetched.column_scales), (self.a_scale, fetched.row_scales)]
-        for vector, held in scales[::-1] if self.swapped else scales:
-            if vector is not None and held:
-                spread = vector.spread(held, piece)
-                values = [multiply(x, scale) for x, scale in zip(values, spread, strict=True)]
+        *earlier, last = self._factors(fetched, piece)
+        for factors in earlier:
+            values = list(map(multiply, values, factors))
         if self.bias is None:
-            values = [multiply(x, fetched.factor) for x in values]
+            values = list(map(multiply, values, last))
         else:
-            biases = self.bias.spread(fetched.bias, piece)
-            values = [fma(x, fetched.factor, y) for x, y in zip(values, biases, strict=True)]
+            biases = [_to_float(self.bias.dtype, bits) for bits in fetched.bias]
+            values = list(map(fma, values, last, self.bias.spread(biases, piece)))
         if self.c is not None:
             addends = self._load_c(self.c, piece, work, *corner)
             values = [fma(c, self.beta, x) for x, c in zip(values, addends, strict=True)]
         if self.fusion.activation is not None:
             values = [ACTIVATIONS[self.fusion.activation](value) for value in values]
         return values
+
+    def _factors(self, fetched: Fetched, piece: Piece) -> list[list[Float32]]:
+        """What a piece's registers are multiplied by, in turn. Alpha rides on the last factor."""
+        scales = [
+            (self.b_scale, self.fusion.b_scale, fetched.b_scale),
+            (self.a_scale, self.fusion.a_scale, fetched.a_scale),
+        ]
+        # The caller's a comes last, swapped or not, so that the bits do not depend on that.
+        scales = scales[::-1] if self.swapped else scales
+        whole = [held[0] for _, kind, held in scales if kind == "tensor"]
+        common = reduce(multiply, [*whole, self.alpha])
+        vectors = [(vector, held) for vector, kind, held in scales if vector and kind == "row"]
+        if not vectors:
+            return [[common] * piece.registers]
+        vectors[-1] = vectors[-1][0], [multiply(scale, common) for scale in vectors[-1][1]]
+        return [vector.spread(held, piece) for vector, held in vectors]
 
     def _load_c(
         self, c: Strided, piece: Piece, work: Work, row: Int32, column: Int32
@@ -148,12 +160,17 @@ class Addends:
         for i in range(piece.registers):
             half, along = i // 2 % 2, 8 * (i // 4) + i % 2
             inside = rows_inside[half] & (along < columns_left)
-            values.append(_load(self.fusion.c_dtype, starts[half] + c.n_stride * along, inside))
+            bits = _load(self.fusion.c_dtype, starts[half] + c.n_stride * along, inside)
+            values.append(_to_float(self.fusion.c_dtype, bits))
         return values
 
 
-def _load(dtype: torch.dtype, address: Int64, inside: Boolean) -> Float32:
+def _load(dtype: torch.dtype, address: Int64, inside: Boolean) -> Any:
+    zero = Float32(0) if dtype == torch.float32 else Int16(0)
+    return ptx(f"ld.global.b{zero.width} $0, [$1];", address, updates=[zero], when=inside)[0]
+
+
+def _to_float(dtype: torch.dtype, bits: Any) -> Float32:
     if dtype == torch.float32:
-        return ptx("ld.global.f32 $0, [$1];", address, updates=[Float32(0)], when=inside)[0]
-    (bits,) = ptx("ld.global.b16 $0, [$1];", address, updates=[Int16(0)], when=inside)
+        return bits
     return ptx(f"cvt.f32.{PTX_TYPES[dtype]} $0, $1;", bits, returns=[Float32], pure=True)[0]

@@ -141,7 +141,7 @@ class Store:
         for group in cutlass.range(0, lines, max(1, 32 // length), unroll=4):
             line = first_line + group
             for along in cutlass.range_constexpr(0, length, 32):
-                source = buffer + _swizzled(line, (first + along) * size, length * size)
+                source = buffer + swizzled(line, (first + along) * size, length * size)
                 kind = Int16 if size == 2 else Int32
                 (value,) = ptx(f"ld.shared.b{8 * size} $0, [$1];", source, returns=[kind])
                 inside = (line < lines_left) & (first + along < length_left)
@@ -158,7 +158,7 @@ def _memory_order(spec: KernelSpec, of_m: Any, of_n: Any) -> tuple[Any, Any]:
     return (of_n, of_m) if spec.signature.out_n_major else (of_m, of_n)
 
 
-def _swizzled(line: Int32, byte: Int32, line_bytes: int) -> Int32:
+def swizzled(line: Int32, byte: Int32, line_bytes: int) -> Int32:
     """TMA's swizzle: the 128-byte row's number is XORed into that of the 16-byte chunk."""
     start = line * line_bytes
     return start + (byte ^ (((start >> 7) & (line_bytes // 16 - 1)) << 4))
@@ -180,7 +180,7 @@ def _stage_matrices(spec: KernelSpec, buffer: Int32, line_bytes: int, words: lis
     )
     for i in range(0, len(words), count):
         along, line = _memory_order(spec, lane & 8, 4 * i + ((lane >> 4) * 8 if count == 4 else 0))
-        offset = _swizzled(line + (lane & 7), along * 2, line_bytes)
+        offset = swizzled(line + (lane & 7), along * 2, line_bytes)
         ptx(text, buffer + offset, *words[i : i + count])
 
 
@@ -191,4 +191,4 @@ def _stage_words(spec: KernelSpec, buffer: Int32, line_bytes: int, words: list[A
     for i in range(0, len(words), together):
         row, column = (lane >> 2) + 8 * (i // 2 % 2), 8 * (i // 4) + 2 * (lane & 3) + i % 2
         along, line = _memory_order(spec, row, column)
-        ptx(text, buffer + _swizzled(line, along * 4, line_bytes), *words[i : i + together])
+        ptx(text, buffer + swizzled(line, along * 4, line_bytes), *words[i : i + together])

@@ -12,16 +12,17 @@ from cutlass import Boolean, Int32
 
 from bwkernels.dsl import Registers, jit
 from bwkernels.gemm.parts.epilogue import Epilogue
+from bwkernels.gemm.parts.fusion import Fetched
 from bwkernels.gemm.parts.work import Work
-from bwkernels.gemm.sm90.wgmma import Accumulator
+from bwkernels.gemm.sm90.accumulator import Accumulator
 
 
 @dataclass(frozen=True)
 class AtOnce:
     epilogue: Epilogue
 
-    def take(self, accumulator: Accumulator, work: Work) -> None:
-        self.epilogue.write_tile(accumulator, work)
+    def take(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        self.epilogue.write_tile(accumulator, work, fetched)
 
     def clear(self) -> None:
         """Nothing is ever held."""
@@ -46,8 +47,8 @@ class Deferred:
         words = tuple(Registers.holding(*[0] * (piece.registers // 2)) for piece in pieces)
         return cls(epilogue, words, Registers.holding(0, 0, 0, 0), Registers.holding(len(pieces)))
 
-    def take(self, accumulator: Accumulator, work: Work) -> None:
-        fetched = self.epilogue.fetch(work)
+    def take(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        fetched = fetched or self.epilogue.fetch(work)
         for piece, words in zip(self.epilogue.store.spec.pieces, self.words, strict=True):
             words.set(*self.epilogue.compute(piece, accumulator.read(piece), fetched, work))
         self.origin.set(work.row, work.column, work.inner_batch, work.outer_batch)

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Int32, cute
 
 from bwkernels import sync
 from bwkernels.dsl import Registers, divide, jit
 from bwkernels.gemm.parts.epilogue import Epilogue
+from bwkernels.gemm.parts.fusion import Fetched
 from bwkernels.gemm.parts.plan import Plan, Shared
 from bwkernels.gemm.parts.stream_k import Partials
 from bwkernels.gemm.parts.work import Place, Work
+from bwkernels.gemm.sm90.accumulator import Accumulator, Release, accumulator_of
 from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred
-from bwkernels.gemm.sm90.wgmma import Accumulator
 from bwkernels.schedulers import Tiles
 
 
@@ -59,10 +60,11 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
         if work.k_begin < work.k_end:  # Stream-K has empty units.
-            accumulator = Accumulator.of_group(spec, part)
+            accumulator = accumulator_of(spec, part, row)
+            fetched = _fetch_early(epilogue, work)
             _multiply_tile(shared, place, work, accumulator, operands, turns, stores)
             if _has_whole_sum(plan, place, warp, tiles.current(), accumulator):
-                stores.take(accumulator, work)
+                stores.take(accumulator, work, fetched)
             else:
                 stores.clear()
         tiles.advance()
@@ -82,29 +84,35 @@ def _multiply_tile(
     turns: Turns,
     stores: AtOnce | Deferred,
 ) -> None:
-    """Keep one stage's MMAs queued behind the last's, so a slot is released one step late.
-
-    Only completed MMAs have read it, so the release needs no fence.
-    """
+    """MMAs run on from one stage into the next, so a slot is released one step late."""
     turns.take()
-    _multiply_slot(shared, accumulator, operands, False)
+    _multiply_slot(shared, accumulator, operands, None)
     for _ in cutlass.range(work.k_begin + 1, work.k_end, unroll=1):
-        finished = operands.previous()
-        _multiply_slot(shared, accumulator, operands, True)
-        accumulator.wait_for_all_but_last()
-        sync.mbarrier_arrive_mask(finished.empty, place.suppliers())
+        _multiply_slot(shared, accumulator, operands, _release_of_last(operands, place))
         stores.step()
     turns.pass_on()
-    accumulator.wait()
-    sync.mbarrier_arrive_mask(operands.previous().empty, place.suppliers())
+    accumulator.finish(_release_of_last(operands, place))
 
 
 def _multiply_slot(
-    shared: Shared, accumulator: Accumulator, operands: sync.Cursor, accumulate: Constexpr[bool]
+    shared: Shared, accumulator: Accumulator, operands: sync.Cursor, release: Release | None
 ) -> None:
     with operands.next() as slot:
         sync.fence_acquire_shared()  # The wait is relaxed, and other CTAs' loads land here too.
-        accumulator.multiply(shared.a, shared.b, slot.stage, accumulate=accumulate)
+        accumulator.multiply(shared.a, shared.b, slot.stage, release)
+
+
+def _release_of_last(operands: sync.Cursor, place: Place) -> Release:
+    finished = operands.previous()
+
+    def release() -> None:
+        # Completed MMAs need no fence, but every lane's loads of A must come before TMA's refill.
+        if place.spec.signature.converts:
+            sync.sync_warp()
+            sync.fence_proxy_async_release()
+        sync.mbarrier_arrive_mask(finished.empty, place.suppliers())
+
+    return release
 
 
 @jit
@@ -117,6 +125,10 @@ def _skip_tile(plan: Plan, tiles: Tiles, operands: sync.Cursor) -> None:
 
 def _stores(epilogue: Epilogue) -> AtOnce | Deferred:
     return Deferred.empty(epilogue) if epilogue.store.spec.defers_stores else AtOnce(epilogue)
+
+
+def _fetch_early(epilogue: Epilogue, work: Work) -> Fetched | None:
+    return epilogue.fetch(work) if epilogue.store.spec.fetches_early else None
 
 
 def _is_long_tile(plan: Plan, tiles: Tiles) -> cutlass.Boolean:

@@ -1,11 +1,32 @@
 """The shape of a Hopper kernel. Plain Python."""
 
 from dataclasses import dataclass
+from itertools import product
 
-from bwkernels.gemm.spec import KernelSpec
+import torch
+
+from bwkernels.gemm.elements import Element, name
+from bwkernels.gemm.layout import ceil_div
+from bwkernels.gemm.spec import Fusion, KernelSpec, Signature
 
 MMA_M = 64
-_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96}  # In a thread, by the number of consumer warpgroups.
+PROMOTION_K = 128  # The most fp8 products that the tensor core sums, unless `fast_accum`.
+
+# In a thread, by the number of consumer warpgroups: the sums alone, and with all that is held
+# beside them through the loop over K. The rest is for addresses and for the epilogue.
+_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96}
+_MAX_HELD = {1: 208, 2: 208, 3: 128}
+
+_HALVES = (torch.bfloat16, torch.float16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_PAIRS: frozenset[tuple[Element, Element]] = frozenset(
+    (
+        *((dtype, dtype) for dtype in (*_HALVES, torch.float32)),
+        *product(FP8, repeat=2),
+        *product((torch.int8, torch.uint8), repeat=2),
+        *product((*FP8, torch.int8), _HALVES),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -41,20 +62,69 @@ class Sm90Spec(KernelSpec):
         return self.group_rows * self.tile[1] // 128
 
     @property
+    def promotes(self) -> bool:
+        return self.signature.b_dtype in FP8 and not self.fast_accum
+
+    @property
+    def run_columns(self) -> int:
+        """The width of a promoting kernel's MMAs: the widest whose partial sums have room."""
+        n, room = self.tile[1], _MAX_HELD[self.consumer_groups] - self.accumulators
+        return max((w for w in range(8, n + 1, 8) if n % w == 0 and w // 2 <= room), default=8)
+
+    @property
+    def batches(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        """A widening kernel's MMAs in a stage, as (k, slab), in the groups that start together.
+
+        There are at least two, so that no batch overwrites its own registers in the next stage.
+        """
+        mmas = tuple(product(range(0, self.tile[2], self.mma_k), range(len(self.slab_rows))))
+        size = min(4 if self.accumulators <= 64 else 2, ceil_div(len(mmas), 2))
+        return tuple(mmas[first : first + size] for first in range(0, len(mmas), size))
+
+    @property
+    def working_registers(self) -> int:
+        """What the MMAs need beside the sums: a run's partial sums, or three batches of A."""
+        if self.signature.converts:
+            return 3 * 4 * len(self.batches[0])
+        return self.run_columns // 2 if self.promotes else 0
+
+    @property
     def defers_stores(self) -> bool:
         """Whether a finished tile can wait in registers, rounded, beside the next one's sums."""
-        fits = self.consumer_groups < 3 and self.accumulators <= 128
+        needed = self.accumulators * 3 // 2 + self.working_registers
+        fits = self.consumer_groups < 3 and self.accumulators <= 128 and needed <= 200
         halves = self.signature.out_dtype.itemsize == 2
         return fits and halves and not self.pingpong and self.split_k == 1
 
     @property
+    def held_registers(self) -> int:
+        waiting = self.accumulators // 2 if self.defers_stores else 0
+        return self.accumulators + self.working_registers + waiting
+
+    @property
+    def fetched_registers(self) -> int:
+        """Of a tile's scales and bias."""
+        fusion = self.signature.fusion or Fusion()
+        rows, columns = 2 * len(self.slab_rows), ceil_div(self.tile[1], 32)
+        bias = 0 if fusion.bias_dtype is None else rows if self.swap_ab else columns
+        a_scale = {None: 0, "tensor": 1, "row": rows}[fusion.a_scale]
+        return bias + a_scale + {None: 0, "tensor": 1, "row": columns}[fusion.b_scale]
+
+    @property
+    def fetches_early(self) -> bool:
+        """Whether those are loaded ahead of the MMAs, which hide the wait as ping-pong does."""
+        fit = self.held_registers + self.fetched_registers <= _MAX_HELD[self.consumer_groups]
+        return fit and not self.pingpong
+
+    @property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a (consumer, producer) thread, where an even split would be too few."""
-        if self.consumer_groups == 1 or self.accumulators <= 64:
+        if self.consumer_groups == 1 or self.accumulators + self.working_registers <= 64:
             return None
         if self.consumer_groups == 3:
             return 160, 32
-        return (240, 24) if self.accumulators > 192 else (232, 40)
+        early = self.fetched_registers if self.fetches_early else 0
+        return (240, 24) if self.held_registers + early > 194 else (232, 40)
 
     @property
     def warps(self) -> int:
@@ -62,6 +132,9 @@ class Sm90Spec(KernelSpec):
         return self.epilogue_warps + (4 if self.register_split else 2)
 
     def check_shape(self) -> None:
+        check_types(self.signature)
+        if self.weight_stationary:
+            raise ValueError("weight_stationary=True needs Blackwell; sm_90a has no such MMA")
         super().check_shape()
         m, n, _ = self.tile
         if m not in (64, 128, 192, 256) or n % 8 or n > 256:
@@ -69,13 +142,44 @@ class Sm90Spec(KernelSpec):
                 f"tile={self.tile}: on {self.arch}, m must be 64, 128, 192 or 256, "
                 "and n a multiple of 8 up to 256"
             )
-        most = _MAX_ACCUMULATORS[self.consumer_groups]
+        self._check_mma()
+        self._check_registers()
+        if self.pingpong and self.split_k > 1:
+            raise ValueError("pingpong=True needs split_k=1")
+        if self.stream_k and (self.pingpong or self.dynamic or self.split_k > 1):
+            raise ValueError("stream_k=True needs scheduler='static', split_k=1 and pingpong=False")
+
+    def _check_mma(self) -> None:
+        types, (_, n, k) = self.signature, self.tile
+        if (types.a_dtype, types.b_dtype) not in _PAIRS:
+            raise ValueError(
+                f"swap_ab={self.swap_ab} makes the 8-bit operand the MMA's B, but only A can be "
+                f"widened: use swap_ab={not self.swap_ab}"
+            )
+        if self.acc_dtype == torch.int32 and n > 32 and n % 16:
+            raise ValueError(f"tile={self.tile}: for integers, n above 32 must be a multiple of 16")
+        if types.converts and k < 2 * self.mma_k:
+            raise ValueError(f"tile={self.tile}: with 8-bit weights, k must be at least 32")
+
+    def _check_registers(self) -> None:
+        groups = self.consumer_groups
+        most = min(_MAX_ACCUMULATORS[groups], _MAX_HELD[groups] - self.working_registers)
         if self.accumulators > most:
             raise ValueError(
                 f"tile={self.tile} with pingpong={self.pingpong} needs {self.accumulators} "
                 f"accumulator registers in a thread, but only {most} fit: use a smaller tile"
             )
-        if self.pingpong and self.split_k > 1:
-            raise ValueError("pingpong=True needs split_k=1")
-        if self.stream_k and (self.pingpong or self.dynamic or self.split_k > 1):
-            raise ValueError("stream_k=True needs scheduler='static', split_k=1 and pingpong=False")
+
+
+def check_types(types: Signature) -> None:
+    """Raise a ValueError unless Hopper can multiply these operands, one way round or the other."""
+    if types.block_scale is not None:
+        raise ValueError(
+            "block-scaled formats need Blackwell; on sm_90a use 'fp8', 'fp8_row' or 'int8_row'"
+        )
+    if not _PAIRS & {(types.a_dtype, types.b_dtype), (types.b_dtype, types.a_dtype)}:
+        raise ValueError(
+            f"sm_90a cannot multiply {name(types.a_dtype)} by {name(types.b_dtype)}: it takes "
+            "bfloat16, float16, float32, fp8 by fp8, 8-bit integers by 8-bit integers, and 16 bits "
+            "by fp8 or int8. Fp6 and fp4 need Blackwell"
+        )

@@ -1,66 +1,73 @@
-"""Hopper's warpgroup MMA, whose accumulators are registers."""
+"""Hopper's warpgroup MMA: the instructions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
-from cutlass import Constexpr, Float32, Int32
+import torch
+from cutlass import Float32, Int32, Int64
 
-from bwkernels.dsl import Registers, ptx
-from bwkernels.gemm.layout import Piece
-from bwkernels.gemm.parts.operand import Stages
+from bwkernels.dsl import ptx
+from bwkernels.gemm.elements import Element, bits
+from bwkernels.gemm.parts.operand import Descriptor, Stages
 from bwkernels.gemm.parts.types import PTX_TYPES, registers
 from bwkernels.gemm.sm90.spec import MMA_M, Sm90Spec
 
 _SWIZZLE_BITS = {16: 0, 128: 1 << 62, 64: 2 << 62, 32: 3 << 62}
 
 
-@dataclass(frozen=True)
-class Accumulator:
-    """A warpgroup's rows of a tile: one wgmma's registers after another's."""
-
-    spec: Constexpr[Sm90Spec]
-    registers: Registers
-    a_offset: Int32  # Of the warpgroup's rows in a stage.
-
-    @classmethod
-    def of_group(cls, spec: Sm90Spec, group: Int32) -> "Accumulator":
-        zeros = Registers.holding(*[0.0] * spec.accumulators, kind=Float32)
-        return cls(spec, zeros, group * spec.a.offset(spec.group_rows, 0))
-
-    def multiply(self, a: Stages, b: Stages, stage: Int32, *, accumulate: bool) -> None:
-        """Start one stage's MMAs, as one group."""
-        spec, count = self.spec, self.spec.tile[1] // 2
-        values = self.registers.get()
-        a_tile = a.descriptor(stage, _SWIZZLE_BITS[spec.a.swizzle], self.a_offset)
-        b_tile = b.descriptor(stage, _SWIZZLE_BITS[spec.b.swizzle])
-        ptx("wgmma.fence.sync.aligned;")  # Earlier accesses to the registers come first.
-        for k in range(0, spec.tile[2], spec.mma_k):
-            for slab, row in enumerate(spec.slab_rows):
-                operands = a_tile.at(row, k), b_tile.at(0, k)
-                mine = slice(slab * count, (slab + 1) * count)
-                if accumulate or k > 0:
-                    values[mine] = ptx(_wgmma(spec, True), *operands, updates=values[mine])
-                else:
-                    values[mine] = ptx(_wgmma(spec, False), *operands, returns=[Float32] * count)
-        ptx("wgmma.commit_group.sync.aligned;")
-        self.registers.set(*values)
-
-    def wait_for_all_but_last(self) -> None:
-        ptx("wgmma.wait_group.sync.aligned 1;")
-
-    def wait(self) -> None:
-        # Naming the registers keeps the compiler from moving their readers above the wait.
-        self.registers.set(*ptx("wgmma.wait_group.sync.aligned 0;", updates=self.registers.get()))
-
-    def read(self, piece: Piece) -> list[Float32]:
-        first = (piece.slab * self.spec.tile[1] + piece.column) // 2
-        return [self.registers.tensor[first + i] for i in range(piece.registers)]
+def descriptor(buffers: Stages, stage: Int32, offset: Int32 | int = 0) -> Descriptor:
+    return buffers.descriptor(stage, _SWIZZLE_BITS[buffers.layout.swizzle], offset)
 
 
-def _wgmma(spec: Sm90Spec, accumulate: bool) -> str:
-    types, count = spec.signature, spec.tile[1] // 2
-    return (
-        f"wgmma.mma_async.sync.aligned.m{MMA_M}n{spec.tile[1]}k{spec.mma_k}"
-        f".f32.{PTX_TYPES[types.a_dtype]}.{PTX_TYPES[types.b_dtype]} "
-        f"{registers(0, count)}, ${count}, ${count + 1}, {int(accumulate)}, 1, 1, "
-        f"{int(not types.a_k_major)}, {int(not types.b_k_major)};"
+def sum_type(spec: Sm90Spec) -> Any:
+    return Int32 if spec.acc_dtype == torch.int32 else Float32
+
+
+def start(
+    spec: Sm90Spec, a: Int64 | Sequence[Int32], b: Int64, sums: list[Any], *, accumulate: bool
+) -> list[Any]:
+    """Start one MMA, as wide as `sums`. `a` is a descriptor, or a fragment of four registers."""
+    count, types = len(sums), spec.signature
+    sources = [*a, b] if isinstance(a, Sequence) else [a, b]
+    a_text = registers(count, 4) if types.converts else f"${count}"
+    a_dtype = types.b_dtype if types.converts else types.a_dtype
+    text = (
+        f"wgmma.mma_async.sync.aligned.m{MMA_M}n{2 * count}k{spec.mma_k}"
+        f".{PTX_TYPES[spec.acc_dtype]}.{_name(a_dtype)}.{_name(types.b_dtype)} "
+        f"{registers(0, count)}, {a_text}, ${count + len(sources) - 1}, "
+        f"{', '.join(map(str, [int(accumulate), *_immediates(spec)]))};"
     )
+    # Given new registers, the assembler starts a run before the last is added, and spills.
+    if accumulate or spec.promotes:
+        return ptx(text, *sources, updates=sums)
+    return ptx(text, *sources, returns=[sum_type(spec)] * count)
+
+
+def fence(written: Sequence[Any] = ()) -> list[Any]:
+    """Earlier accesses to the MMAs' registers come first, as does what computes `written`."""
+    return ptx("wgmma.fence.sync.aligned;", updates=written)
+
+
+def commit() -> None:
+    ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wait_for_all_but_last() -> None:
+    ptx("wgmma.wait_group.sync.aligned 1;")
+
+
+def wait(sums: list[Any]) -> list[Any]:
+    """Naming the registers keeps the compiler from moving their readers above the wait."""
+    return ptx("wgmma.wait_group.sync.aligned 0;", updates=sums)
+
+
+def _name(element: Element) -> str:
+    return "tf32" if element == torch.float32 else PTX_TYPES[element]
+
+
+def _immediates(spec: Sm90Spec) -> list[int]:
+    """Floating-point operands have signs, and 16-bit ones in shared memory can be transposed."""
+    types = spec.signature
+    signs = [1, 1] if spec.acc_dtype.is_floating_point else []
+    operands = (types.a_dtype, types.a_k_major), (types.b_dtype, types.b_k_major)
+    return signs + [int(not k_major) for element, k_major in operands if bits(element) == 16]

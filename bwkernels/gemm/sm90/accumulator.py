@@ -1,0 +1,175 @@
+"""A warpgroup's sums, which are registers, and the three ways of adding a stage to them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int32, cute
+
+from bwkernels.dsl import Registers, ptx
+from bwkernels.gemm.layout import Piece
+from bwkernels.gemm.parts.convert import widen
+from bwkernels.gemm.parts.operand import Stages
+from bwkernels.gemm.parts.store import swizzled
+from bwkernels.gemm.sm90 import wgmma
+from bwkernels.gemm.sm90.spec import PROMOTION_K, Sm90Spec
+
+Release = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Accumulator(ABC):
+    """A warpgroup's rows of a tile: one slab of 64 rows after another."""
+
+    spec: Constexpr[Sm90Spec]
+    registers: Registers
+    a_offset: Int32  # Of what this thread takes from a stage of A.
+
+    @abstractmethod
+    def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
+        """Start a stage's MMAs, and leave the last of them running.
+
+        `release` is called as soon as the stage before has been read. A tile's first has none.
+        """
+
+    def finish(self, release: Release) -> None:
+        self.registers.set(*wgmma.wait(self.registers.get()))
+        release()
+
+    def read(self, piece: Piece) -> list[Any]:
+        return self.registers.get()[self._span(piece.slab, piece.column, piece.width)]
+
+    def _span(self, slab: int, column: int, width: int) -> slice:
+        first = (slab * self.spec.tile[1] + column) // 2
+        return slice(first, first + width // 2)
+
+
+def accumulator_of(spec: Sm90Spec, part: Int32, warp_row: Int32) -> Accumulator:
+    """For the warp that starts at `warp_row`, in the warpgroup that has this `part` of the tile."""
+    zeros = Registers.holding(*[0] * spec.accumulators, kind=wgmma.sum_type(spec))
+    if spec.signature.converts:
+        return Widening(spec, zeros, _fragment_offset(spec, warp_row))
+    offset = part * spec.a.offset(spec.group_rows, 0)
+    if spec.promotes:
+        partial = Registers.holding(*[0] * spec.working_registers, kind=Float32)
+        return Promoting(spec, zeros, offset, partial)
+    return Direct(spec, zeros, offset)
+
+
+@dataclass(frozen=True)
+class Direct(Accumulator):
+    """The tensor core keeps the sums, and one stage's MMAs queue behind the last's."""
+
+    def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
+        spec, sums = self.spec, self.registers.get()
+        a_tile, b_tile = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
+        wgmma.fence()
+        for k, (slab, row) in product(
+            range(0, spec.tile[2], spec.mma_k), enumerate(spec.slab_rows)
+        ):
+            mine, adds = self._span(slab, 0, spec.tile[1]), release is not None or k > 0
+            operands = a_tile.at(row, k), b_tile.at(0, k)
+            sums[mine] = wgmma.start(spec, *operands, sums[mine], accumulate=adds)
+        wgmma.commit()
+        self.registers.set(*sums)
+        if release is not None:
+            wgmma.wait_for_all_but_last()
+            release()
+
+
+@dataclass(frozen=True)
+class Promoting(Accumulator):
+    """The tensor core sums fp8 products in about 13 bits, so it gets only short runs of K.
+
+    Each run goes to `partial`, which is then added in float32 while the other warpgroup has the
+    tensor cores. Nothing else lies between a run's end and the next one's start: barriers and
+    stores wait until that is under way, so a stage's last run is added in the next stage.
+    """
+
+    partial: Registers
+
+    def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
+        spec, runs = self.spec, self._runs()
+        a_tile, b_tile = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
+        for number, (first_k, slab, column) in enumerate(runs):
+            if number > 0 or release is not None:
+                self._promote(*runs[number - 1][1:])
+            else:
+                wgmma.fence()
+            partial = self.partial.get()
+            for k in range(first_k, min(first_k + PROMOTION_K, spec.tile[2]), spec.mma_k):
+                operands = a_tile.at(spec.slab_rows[slab], k), b_tile.at(column, k)
+                partial = wgmma.start(spec, *operands, partial, accumulate=k > first_k)
+            wgmma.commit()
+            self.partial.set(*partial)
+            if number == 0 and release is not None:
+                release()
+
+    def finish(self, release: Release) -> None:
+        self._promote(*self._runs()[-1][1:])
+        release()
+
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """Of each run in a stage: its first k, its slab and its first column."""
+        spec = self.spec
+        slabs, columns = range(len(spec.slab_rows)), range(0, spec.tile[1], spec.run_columns)
+        return list(product(range(0, spec.tile[2], PROMOTION_K), slabs, columns))
+
+    def _promote(self, slab: int, column: int) -> None:
+        sums, mine = self.registers.get(), self._span(slab, column, self.spec.run_columns)
+        partial = wgmma.wait(self.partial.get())
+        # Naming the sums keeps them above the next run, which can then take the same registers.
+        sums[mine] = wgmma.fence([x + y for x, y in zip(sums[mine], partial, strict=True)])
+        self.registers.set(*sums)
+
+
+@dataclass(frozen=True)
+class Widening(Accumulator):
+    """A has 8 bits, and reaches the MMA through registers, widened to B's type.
+
+    A stage is cut into batches: while one is multiplied, the next is widened, and the one after
+    that is loaded.
+    """
+
+    def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
+        spec, types = self.spec, self.spec.signature
+        address, b_tile = a.address(stage) + self.a_offset, wgmma.descriptor(b, stage)
+        batches = spec.batches
+        loaded = self._load(address, batches[0])
+        for number, batch in enumerate(batches):
+            pairs = loaded
+            if number + 1 < len(batches):
+                loaded = self._load(address, batches[number + 1])
+            words = wgmma.fence([widen(pair, types.a_dtype, types.b_dtype)[0] for pair in pairs])
+            sums = self.registers.get()
+            for i, (k, slab) in enumerate(batch):
+                mine, adds = self._span(slab, 0, spec.tile[1]), release is not None or k > 0
+                operands = words[4 * i : 4 * i + 4], b_tile.at(0, k)
+                sums[mine] = wgmma.start(spec, *operands, sums[mine], accumulate=adds)
+            wgmma.commit()
+            self.registers.set(*sums)
+            wgmma.wait_for_all_but_last()  # The batch before has left its registers.
+            if number == 0 and release is not None:
+                release()
+
+    def _load(self, address: Int32, batch: tuple[tuple[int, int], ...]) -> list[Int32]:
+        """Two bytes for each register of each fragment.
+
+        A thread needs two of every eight bytes of a row, which ldmatrix cannot deal. The swizzle
+        puts the eight rows of one load in different banks.
+        """
+        layout, pairs = self.spec.a, []
+        for k, slab in batch:
+            within = k % layout.swizzle
+            for along, down in product((0, 8), (0, 8)):
+                offset = layout.offset(self.spec.slab_rows[slab] + down, k - within) + along
+                pairs += ptx(f"ld.shared.u16 $0, [$1+{offset}];", address ^ within, returns=[Int32])
+        return pairs
+
+
+def _fragment_offset(spec: Sm90Spec, warp_row: Int32) -> Int32:
+    """Of a thread's first pair in a stage of A. XOR with a multiple of 16 moves it along K."""
+    lane = Int32(cute.arch.lane_idx())
+    return swizzled(warp_row + (lane >> 2), 2 * (lane & 3), spec.a.swizzle)

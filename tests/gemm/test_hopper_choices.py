@@ -1,0 +1,78 @@
+"""Which low-precision kernels Hopper has, and what their machine code looks like."""
+
+import pytest
+import torch
+
+import bwkernels
+from bwkernels import GemmConfig
+from bwkernels.gemm import defaults
+from bwkernels.gemm.candidates import Demands, kernels_for
+from bwkernels.gemm.spec import Signature
+
+BF16, F32, E4M3, INT8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8
+
+
+def plan(a_format, w_format, **config):
+    def operand(format):
+        x = torch.zeros(256, 256, dtype=BF16)
+        return x.to(format) if isinstance(format, torch.dtype) else bwkernels.quantize(x, format)
+
+    a, w = operand(a_format), operand(w_format)
+    return bwkernels.explain(a, w.t(), "sm_90a", config=GemmConfig(**config))
+
+
+@pytest.mark.parametrize("config", [{}, {"tile": (128, 128, 128)}], ids=["default", "fixed"])
+@pytest.mark.parametrize("format", ["fp6", "fp4", "mxfp8", "mxfp6", "mxfp4", "nvfp4"])
+def test_blackwells_formats_are_refused(format, config):
+    with pytest.raises(ValueError, match="Blackwell"):
+        plan(format, format, **config)
+
+
+@pytest.mark.parametrize(
+    ("formats", "config", "reason"),
+    [
+        ((E4M3, E4M3), {"weight_stationary": True}, "weight_stationary"),
+        ((E4M3, E4M3), {"acc_dtype": torch.float16}, "acc_dtype"),
+        ((E4M3, E4M3), {"tile": (256, 208, 128)}, "registers"),
+        ((E4M3, E4M3), {"tile": (128, 128, 48)}, "multiple of 32"),
+        ((INT8, INT8), {"tile": (128, 40, 128)}, "multiple of 16"),
+        ((BF16, "int8_row"), {"tile": (64, 16, 16)}, "at least 32"),
+        ((BF16, "fp8_row"), {"swap_ab": False}, "swap_ab=True"),
+    ],
+)
+def test_a_kernel_that_cannot_exist_is_refused(formats, config, reason):
+    with pytest.raises(ValueError, match=reason):
+        plan(*formats, **config)
+
+
+@pytest.mark.parametrize(
+    ("signature", "fast_accum"),
+    [
+        (Signature(E4M3, E4M3, BF16), False),
+        (Signature(E4M3, E4M3, BF16), True),
+        (Signature(INT8, INT8, torch.int32), False),
+        (Signature(F32, F32, F32), False),
+        (Signature(BF16, INT8, BF16), False),
+    ],
+    ids=["fp8", "fast fp8", "int8", "tf32", "weights"],
+)
+def test_every_default_kernel_can_exist(signature, fast_accum):
+    listed = defaults.kernels("sm_90a", signature, fast_accum)
+    demands = Demands("sm_90a", signature, GemmConfig(fast_accum=fast_accum))
+    assert len(kernels_for(demands)) == len(listed) <= 40
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize(
+    ("formats", "tile", "mmas", "waits"),
+    [(("fp8_row", "fp8_row"), (128, 256, 128), 8, 2), ((BF16, "int8_row"), (128, 256, 64), 4, 2)],
+    ids=["promoting", "widening"],
+)
+def test_the_largest_tiles_neither_spill_nor_wait_for_each_mma(formats, tile, mmas, waits):
+    machine_code = pytest.importorskip("bwkernels.machine_code")
+    listing = machine_code.disassemble(plan(*formats, tile=tile).cubin)
+    code = machine_code.analyse(listing)
+    assert code.failures() == []
+    assert code.issue_loop.mmas == mmas
+    # A tile's first stage is a copy of the loop, and one more wait ends the tile.
+    assert listing.count("WARPGROUP.DEPBAR") <= 2 * waits + 1
