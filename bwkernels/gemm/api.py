@@ -63,11 +63,11 @@ def prepared(
     """A call like an earlier one skips every check and choice, so its key holds all they read."""
     key: tuple[Any, ...] | None
     try:
-        if type(a) is QuantizedTensor or type(b) is QuantizedTensor:
+        if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
             key = (*_operand_traits(a), *_operand_traits(b), activation, out_dtype)
             key += type(alpha), type(beta), alpha == 1
         else:
-            # `_traits` twice, spelled out: this is most of what a plain call costs in Python.
+            # `traits` twice, spelled out: this is most of what a plain call costs in Python.
             a_at, b_at = a.data_ptr(), b.data_ptr()
             key = (
                 a.shape, a.stride(), a.dtype, a.device, a_at and a_at & 15 | 16, a.is_neg(),
@@ -77,7 +77,7 @@ def prepared(
             )  # fmt: skip
         if not (bias is c is out is None):
             in_place = c is not None and out is not None and c.data_ptr() == out.data_ptr()
-            key += (_traits(bias), _traits(c), _traits(out), beta == 0, in_place)
+            key += (traits(bias), traits(c), traits(out), beta == 0, in_place)
         if (
             not (use_2cta is None and max_sms is None and config is None)
             or batch_invariant is not False
@@ -109,24 +109,25 @@ def forget_calls() -> None:
     shortcuts.clear()
 
 
-def _traits(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
+def traits(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
+    """All that a prepared call assumes of a tensor."""
     if tensor is None:
         return None
     address = tensor.data_ptr()
-    alignment = address and address & 15 | 16  # A null pointer is a case of its own.
+    alignment = address and address & 31 | 32  # A null pointer is a case of its own.
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
 
 
 def _operand_traits(operand: Operand) -> tuple[Any, ...]:
-    """A quantized tensor's scales are dense, and their shape follows from the rest."""
+    """A quantized tensor's scales are always dense."""
     if not isinstance(operand, QuantizedTensor):
-        return _traits(operand), operand.is_cuda or target_for(operand.device)
+        return traits(operand), operand.is_cuda or target_for(operand.device)
     data, scales, tensor_scale = operand.stored
     data_at, scales_at = data.data_ptr(), scales.data_ptr()
     return (
         operand.recipe.spelled(), operand.k, operand.transposed,
         data.shape, data.stride(), data.dtype, data.device, data_at and data_at & 31 | 32,
-        scales.device, scales_at and scales_at & 15 | 16,
+        scales.shape, scales.device, scales_at and scales_at & 15 | 16,
         None if tensor_scale is None else (tensor_scale.device, tensor_scale.data_ptr() != 0),
         data.is_cuda or target_for(data.device),
     )  # fmt: skip

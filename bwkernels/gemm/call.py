@@ -60,7 +60,7 @@ class Call(EmptyCall):
         self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
         self._sizes_address = ctypes.addressof(self._sizes)
         self._offsets = list(_batch_offsets(problem))
-        self._swap, self._copies, self._target = spec.swap_ab, copies, target
+        self._swap, self.copies, self._target = spec.swap_ab, copies, target
         self._strides, self._device = result.stride(), request.a.device
         # Each cluster may leave two partial tiles.
         tile = spec.cluster_size * spec.tile[0] * spec.tile[1]
@@ -92,9 +92,9 @@ class Call(EmptyCall):
             b, b_scale, b_blocks = self._parts("b.scales", b)
             scales = a_scale, b_scale, a_blocks, b_blocks
             scales = (b_scale, a_scale, b_blocks, a_blocks) if self._swap else scales
-        if self._copies:
-            a = self._copies["a"](a, self._target) if "a" in self._copies else a
-            b = self._copies["b"](b, self._target) if "b" in self._copies else b
+        if self.copies:
+            a = self.copies["a"](a, self._target) if "a" in self.copies else a
+            b = self.copies["b"](b, self._target) if "b" in self.copies else b
         if self._swap:
             a, b = b, a
         counters, zeros = self._target.counters() if self._counts else (0, None)
@@ -123,7 +123,7 @@ class Call(EmptyCall):
         data, scales, tensor_scale = operand.stored
         if operand.recipe.block_size is None:
             return data, scales, None
-        copy = self._copies.get(name)
+        copy = self.copies.get(name)
         return data, tensor_scale, scales if copy is None else copy(scales, self._target)
 
     def _check_overlap(self, out: torch.Tensor, inputs: dict[str, torch.Tensor]) -> None:

@@ -77,18 +77,31 @@ def _with_scales(name: str, operand: QuantizedTensor, placed: Placed) -> Placed:
     scales, scaling = operand.stored.scales, operand.recipe.scaling
     if scaling == "tensor":
         return dataclasses.replace(placed, scale_kind="tensor")
-    matrix = Matrix.of(scales)
-    if scaling == "row":
-        rows = matrix if scales.dim() > 1 else _NOTHING
+    if (block_scale := block_scale_of(operand)) is None:
+        rows = Matrix.of(scales) if scales.dim() > 1 else _NOTHING
         return dataclasses.replace(placed, scale_kind="row", scale=rows)
-    copies = placed.copies | ({f"{name}.scales": _Realign()} if matrix.misaligned_by else {})
+    blocks, copy = _place_blocks(scales, placed.data, block_scale.block)
     return dataclasses.replace(
         placed,
-        copies=copies,
+        copies=placed.copies | ({f"{name}.scales": copy} if copy else {}),
         scale_kind=None if operand.tensor_scale is None else "tensor",
-        block_scale=block_scale_of(operand),
-        blocks=matrix.with_unit_dimension(scales.dim() - 1),
+        block_scale=block_scale,
+        blocks=blocks,
     )
+
+
+def _place_blocks(scales: torch.Tensor, data: Matrix, block: int) -> tuple[Matrix, Transfer | None]:
+    rows, columns = data.shape[-2], storage.ceil_div(data.shape[-1], block)
+    size, copy = storage.swizzled_size(rows, columns), None
+    if scales.shape[-1] != size:
+        copy = _Retile(f"it must cover K padded to {data.shape[-1]}", rows, columns)
+    elif address(scales) % 16:
+        copy = _Retile("its address is no multiple of 16 bytes", rows, columns)
+    return _dense((*scales.shape[:-1], 1, size)), copy
+
+
+def _dense(shape: tuple[int, ...]) -> Matrix:
+    return Matrix.of(torch.empty(shape, dtype=torch.uint8, device="meta"))
 
 
 def _place_packed(
@@ -97,17 +110,18 @@ def _place_packed(
     width, matrix = operand.recipe.element.bits, _geometry(name, operand)
     shape = (*matrix.shape[:-1], depth)
     turned = operand.dim() > 1 and operand.transposed != (name == "b")
-    reason = _packed_misfit(operand.stored.data, width)
+    reason = _packed_misfit(operand.stored.data, width, depth)
     if turned:
         reason = f"it is not packed along K, and the MMA cannot transpose {operand.element}"
     if reason is None:
         strides = (*(stride * 8 // width for stride in matrix.strides[:-1]), 1)
         return Matrix(shape, strides, matrix.dtype), True, None
-    dense = Matrix.of(torch.empty(shape, dtype=matrix.dtype, device="meta"))
-    return dense, True, _Repack(reason, width, operand.k if turned else None, depth)
+    return _dense(shape), True, _Repack(reason, width, operand.k if turned else None, depth)
 
 
-def _packed_misfit(data: torch.Tensor, width: int) -> str | None:
+def _packed_misfit(data: torch.Tensor, width: int, depth: int) -> str | None:
+    if data.shape[-1] * 8 < depth * width:
+        return f"its type needs K padded to {depth}"
     matrix = Matrix.of(data if data.dim() > 1 else data[None])
     step = math.lcm(_SPREAD_ALIGNMENT, width)  # A stride must be whole elements, too.
     if matrix.strides[-1] != 1 or (matrix.shape[-2] > 1 and matrix.strides[-2] == 0):
@@ -121,7 +135,7 @@ def _packed_misfit(data: torch.Tensor, width: int) -> str | None:
 
 @dataclass(frozen=True)
 class _Repack:
-    """Makes fp6 or fp4 data dense, and packed along K."""
+    """Makes fp6 or fp4 data dense, padded, and packed along K."""
 
     reason: str
     width: int
@@ -131,13 +145,18 @@ class _Repack:
     def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
         packed = tensor.view(torch.uint8)
         if self.turn is None:
-            return packed.clone(memory_format=torch.contiguous_format)
+            return storage.padded_to(packed, self.depth * self.width // 8).contiguous()
         codes = storage.unpack(packed, self.width)[..., : self.turn].mT
         return storage.pack(storage.padded_to(codes, self.depth), self.width)
 
 
-class _Realign:
-    reason = "its address is no multiple of 16 bytes"
+@dataclass(frozen=True)
+class _Retile:
+    """Makes block scales aligned, and as wide as the padded K."""
+
+    reason: str
+    rows: int
+    columns: int
 
     def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
-        return tensor.view(torch.uint8).clone()
+        return storage.with_columns(tensor.view(torch.uint8), self.rows, self.columns)

@@ -63,7 +63,7 @@ def gemm(
         RuntimeError: The GPU is not supported, a kernel can be neither found nor compiled, or
             `out` is given where a gradient is wanted.
     """
-    if type(a) is QuantizedTensor or type(b) is QuantizedTensor:
+    if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
         limits = use_2cta, batch_invariant, max_sms, config
         options = Options(alpha, beta, activation, out_dtype, *limits)
         return quantized.multiply(a, b, bias, c, out, options)

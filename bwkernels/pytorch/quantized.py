@@ -56,7 +56,8 @@ def multiply(a: Operand, b: Operand, bias: Maybe, c: Maybe, out: Maybe, options:
 
 
 def _refuse_tangents(*tensors: Maybe) -> None:
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+    given = [tensor for tensor in tensors if tensor is not None]
+    if any(forward_ad.unpack_dual(t).tangent is not None for t in given):  # type: ignore[no-untyped-call]
         raise RuntimeError(
             "gemm has no forward-mode derivative with a quantized operand: use reverse mode, "
             "or dequantize the operand"

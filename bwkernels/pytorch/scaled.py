@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
+from bwkernels.gemm import api
+from bwkernels.gemm.call import Call
 from bwkernels.gemm.config import GemmConfig, check_flag
+from bwkernels.gemm.operands import FLOATS
 from bwkernels.pytorch import quantized
 from bwkernels.pytorch.options import Options
+from bwkernels.pytorch.routing import is_unwatched, needs_grad
 from bwkernels.quant import formats, stored
 from bwkernels.quant.formats import Recipe
 from bwkernels.quant.stored import Stored, check_dense
 from bwkernels.quant.tensor import QuantizedTensor, assemble
+from bwkernels.runtime.targets import target_for
 
 _FAST_ACCUM = GemmConfig(fast_accum=True)
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -51,23 +56,62 @@ def scaled_mm(
     `BlockWise1x16` or `[BlockWise1x16, TensorWise]` (fp4). Block scales need `SWIZZLE_32_4_4`.
     `output_dtype` is bfloat16, float16 or float32. `use_fast_accum` matters only on Hopper.
     """
+    scales_a, scales_b = _listed(scale_a), _listed(scale_b)
+    key = None
+    if _is_direct(mat_a, mat_b, bias, scales_a + scales_b):
+        choices = scale_recipe_a, scale_recipe_b, swizzle_a, swizzle_b, contraction_dim
+        settings = output_dtype, use_fast_accum, type(use_fast_accum), len(scales_a)
+        key = _key([mat_a, mat_b, bias, *scales_a, *scales_b], choices, settings)
+        if (known := api.shortcuts.get(key)) is not None:
+            call, recipe_a, recipe_b, k = known
+            a = assemble(Stored(mat_a, *scales_a), recipe_a, k)
+            b = assemble(Stored(mat_b, *scales_b), recipe_b, k)  # Only addresses are read.
+            return call(a, b, bias, None, 1.0, 1.0, None)
     scaling = _scaling("scale_recipe_a", scale_recipe_a)
     if (other := _scaling("scale_recipe_b", scale_recipe_b)) != scaling:
         raise ValueError(f"scale_recipe_b must be {scaling}, as scale_recipe_a is: got {other}")
     if _listed(contraction_dim) not in ([], [1, 0], [-1, 0], [1, -2], [-1, -2]):
         raise ValueError(f"contraction_dim must be () or (1, 0), got {contraction_dim}")
     check_flag("use_fast_accum", use_fast_accum)
-    a = _operand("a", mat_a, _listed(scale_a), scaling, _listed(swizzle_a))
-    b = _operand("b", mat_b, _listed(scale_b), scaling, _listed(swizzle_b))
-    if output_dtype is None:
-        raise TypeError(
-            "output_dtype must be torch.bfloat16, torch.float16 or torch.float32, got None, "
-            f"which in PyTorch means {mat_a.dtype}"
-        )
+    a = _operand("a", mat_a, scales_a, scaling, _listed(swizzle_a))
+    b = _operand("b", mat_b, scales_b, scaling, _listed(swizzle_b))
+    if output_dtype not in FLOATS:  # In PyTorch, None means the dtype of mat_a.
+        dtypes = " or ".join(map(str, FLOATS))
+        raise TypeError(f"output_dtype must be {dtypes}, got {output_dtype!r}")
     if isinstance(bias, Tensor) and bias.dim() == 2 and bias.shape[0] == 1:
         bias = bias[0]
     options = Options(out_dtype=output_dtype, config=_FAST_ACCUM if use_fast_accum else None)
-    return quantized.multiply(a, b, bias, None, None, options)
+    result = quantized.multiply(a, b, bias, None, None, options)
+    given = mat_a, *scales_a, mat_b, *scales_b
+    if key is not None and _addresses(given) == _addresses((*a.stored, *b.stored)):  # None was copied.
+        call = api.prepared(*options.arguments(a, b, bias, None))
+        if isinstance(call, Call) and not call.copies:
+            api.shortcuts[key] = call, a.recipe, b.recipe, a.k
+    return result
+
+
+def _is_direct(a: Any, b: Any, bias: Any, scales: list[Any]) -> bool:
+    return (
+        is_unwatched(a, b, bias, None, None)
+        and not needs_grad(a, b, bias, None)
+        and all(type(scale) in (Tensor, torch.nn.Parameter) for scale in scales)
+    )
+
+
+def _key(tensors: list[Any], choices: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """A call like an earlier one skips the checks, which would take longer than a small product."""
+    try:
+        lists = [(*value,) if isinstance(value, list) else value for value in choices]
+        target = tensors[0].is_cuda or target_for(tensors[0].device)
+        key = *map(api.traits, tensors), *lists, *map(type, lists), *settings, target
+        hash(key)
+    except (TypeError, ValueError, RuntimeError):
+        return None  # The checks will say what is wrong.
+    return key
+
+
+def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -96,7 +140,7 @@ def _operand(
     if matrix.dim() != 2:
         raise ValueError(f"mat_{side} must be a matrix, got shape {tuple(matrix.shape)}")
     _check_swizzles(f"swizzle_{side}", swizzles, recipe, scaling)
-    data = matrix if side == "a" else matrix.t()
+    data = (matrix if side == "a" else matrix.t()).resolve_neg()
     shapes = [stored.scale_shape(data, recipe), *([()] if "," in scaling else [])]
     if len(scales) != len(shapes):
         raise ValueError(
@@ -105,11 +149,7 @@ def _operand(
         )
     first = _scales(side, scales[0], shapes[0], recipe.scale_dtype)
     second = _scales(side, scales[1], (), torch.float32) if len(shapes) == 2 else None
-    parts, k = Stored(data, first, second), stored.depth(data, recipe)
-    if matrix.dtype == _FP4 and k % 128:
-        parts = Stored(data.view(torch.uint8), first.view(torch.uint8), second)
-        parts = stored.padded(parts, recipe, k)
-    return assemble(parts, recipe, k, side == "b")
+    return assemble(Stored(data, first, second), recipe, stored.depth(data, recipe), side == "b")
 
 
 def _check_swizzles(name: str, swizzles: list[Any], recipe: Recipe, scaling: str) -> None:

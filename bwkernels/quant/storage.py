@@ -60,6 +60,15 @@ def unswizzle(stored: Tensor, rows: int, columns: int) -> Tensor:
     return tiles.transpose(-4, -2).flatten(-2).flatten(-4, -2)[..., :rows, :columns]
 
 
+def with_columns(stored: Tensor, rows: int, columns: int) -> Tensor:
+    """Swizzled scales in new memory, with tiles of zeros added to hold that many columns."""
+    down, across = _tiles(rows, columns)
+    if down == 0:
+        return stored.clone()
+    lines = stored.reshape(*stored.shape[:-1], down, stored.shape[-1] // down)
+    return padded_to(lines, across * SCALE_TILE_ROWS * SCALE_TILE_COLUMNS).flatten(-2).contiguous()
+
+
 def _tiles(rows: int, columns: int) -> tuple[int, int]:
     return ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS)
 

@@ -43,20 +43,18 @@ def checked(given: Stored, recipe: Recipe, k: int | None) -> tuple[Stored, int]:
         tensor_scale = _checked_scales("tensor_scale", tensor_scale, (), data, recipe)
     elif tensor_scale is not None:
         raise ValueError(f"tensor_scale must be None for {recipe.format}: only nvfp4 has one")
-    return padded(Stored(data, scales, tensor_scale), recipe, k), k
+    return _padded(Stored(data, scales, tensor_scale), recipe, k), k
 
 
-def padded(stored: Stored, recipe: Recipe, k: int) -> Stored:
+def _padded(stored: Stored, recipe: Recipe, k: int) -> Stored:
     data, scales, bits = stored.data, stored.scales, recipe.element.bits
     have, want = depth(data, recipe), storage.padded_depth(k, bits)
     if have == want:
         return stored
     data = storage.padded_to(data, want * bits // 8).contiguous()
     if recipe.block_size is not None:
-        blocks = storage.ceil_div(have, recipe.block_size)
-        plain = storage.unswizzle(scales, row_count(data), blocks)
-        plain = storage.padded_to(plain, storage.ceil_div(want, recipe.block_size))
-        scales = storage.swizzle(plain)
+        columns = storage.ceil_div(want, recipe.block_size)
+        scales = storage.with_columns(scales, row_count(data), columns)
     return Stored(data, scales, stored.tensor_scale)
 
 

@@ -31,6 +31,18 @@ def spread(*shape):
     return torch.randn(shape) * torch.exp2((torch.randn(shape) / 3).cumsum(-1).clamp(-10, 10))
 
 
+def exact(format, *shape, **keywords):
+    """A quantized tensor that lost nothing, and whose products are exact in float32."""
+    x = torch.randint(-2, 3, shape).float()
+    if shape[-1]:
+        x[..., 0] = {"fp8": 448, "fp8_row": 448, "int8_row": 127, "fp6": 28}.get(format, 6)
+    if format.endswith("_row") or format.startswith("mx"):
+        x *= torch.exp2(torch.randint(-2, 3, (*shape[:-1], 1)))
+    q = bwkernels.quantize(x, format, **keywords)
+    assert torch.equal(q.dequantize(), x)
+    return q
+
+
 def check_same(actual, expected):
     for name in ("format", "element", "block_size", "scale_type", "shape"):
         assert getattr(actual, name) == getattr(expected, name)
