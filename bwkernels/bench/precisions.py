@@ -31,8 +31,8 @@ class Precision:
 
     @property
     def only_nt(self) -> bool:
-        """`quantize` makes K contiguous."""
-        return isinstance(self.b, str)
+        """`quantize` makes K contiguous, and Hopper would first copy int8 that is not."""
+        return isinstance(self.b, str) or self.b == torch.int8
 
     def operands(
         self,

@@ -134,7 +134,7 @@ def shapes(arguments: argparse.Namespace) -> list[Shape]:
 def chosen_layouts(arguments: argparse.Namespace) -> list[str]:
     layouts: list[str] = arguments.layout or ["nt"]
     if precision(arguments.dtype).only_nt and set(layouts) != {"nt"}:
-        raise ValueError(f"--layout must be nt for {arguments.dtype}, as `quantize` makes it")
+        raise ValueError(f"--layout must be nt for {arguments.dtype}, which needs K contiguous")
     return layouts
 
 
