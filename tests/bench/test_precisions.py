@@ -1,15 +1,18 @@
 """The sweep's low precisions, whose baselines PyTorch can also run on the CPU."""
 
+import dataclasses
+
 import pytest
 import torch
 
+import bwkernels
 from bwkernels.bench.measure import Bench
 from bwkernels.bench.precisions import LOW_PRECISIONS, precision
 from bwkernels.bench.shapes import Shape
 from bwkernels.bench.sweep import Sweep
 from bwkernels.bench.timing import Timing
 from bwkernels.cli import main
-from bwkernels.runtime.device import Device
+from bwkernels.runtime.device import Device, flagship
 
 BENCH = Bench(
     Device("Test card", "sm_100a", 4, 1e12, 4096),
@@ -56,3 +59,12 @@ def test_we_accumulate_as_the_baseline_does(dtype, fast):
 def test_what_a_type_rules_out_gets_a_message(capsys, arguments, message):
     assert main(["precompile", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("dtype", ["fp8_row_fast", "int8_weights"])
+def test_a_sweep_checks_and_times_both_sides(dtype):
+    bench = dataclasses.replace(BENCH, card=flagship("sm_90a", 4))
+    with bwkernels.emulate("sm_90a", sm_count=4):
+        (rows,) = Sweep([Shape(16, 32, 64)], dtype=dtype).run(bench)
+    assert [(row.status, row.speed) for row in rows] == [("ok", 1.0)] * 2
