@@ -7,10 +7,11 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import cute_nvgpu, llvm
 from cutlass.cute.nvgpu import cpasync
+from cutlass.cutlass_dsl import BaseDSL
 
 if TYPE_CHECKING:  # The DSL's decorators lose the signature of what they decorate.
     F = TypeVar("F")
@@ -20,7 +21,7 @@ if TYPE_CHECKING:  # The DSL's decorators lose the signature of what they decora
 else:
     from cutlass.cute import jit, kernel
 
-__all__ = ["Registers", "TensorMap", "divide", "jit", "kernel", "ptx", "select"]
+__all__ = ["Registers", "TensorMap", "divide", "jit", "kernel", "ptx", "select", "target_arch"]
 
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
@@ -91,6 +92,11 @@ def _caller() -> ir.Location:
     return ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
 
 
+def target_arch() -> str:
+    """What the kernel being traced is compiled for, such as "sm_100a"."""
+    return str(BaseDSL._get_dsl().get_arch_enum().name)
+
+
 def select(condition: Any, if_true: Any, if_false: Any, kind: Any = Int32) -> Any:
     """`if_true if condition else if_false`, without a branch."""
     if isinstance(condition, bool):
@@ -143,20 +149,28 @@ class TensorMap:
         extents: Sequence[Any],
         strides: Sequence[Int64],
         box: tuple[int, int],
+        *,
+        swizzle_chunk: int | None = 16,
+        padded: bool = False,
     ) -> "TensorMap":
         """Dimensions run from the contiguous one outwards; `strides` are those of the others.
 
-        The box covers the first two. Its lines are swizzled over their whole width.
+        The box covers the first two. Its lines are swizzled over their whole width, in chunks of
+        `swizzle_chunk` bytes. If `padded`, each 16 narrow elements are spread over 16 bytes.
         """
         pointer = cute.make_ptr(element, address, cutlass.AddressSpace.gmem, assumed_align=16)
         shape = tuple(Int32(extent) for extent in extents)
         tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *strides)))
-        chunks = box[0] * element.width // 128
-        swizzle = cute.make_swizzle(chunks.bit_length() - 1, 4, 3)
+        line_bytes = box[0] * (8 if padded else element.width) // 8
+        chunks = line_bytes // swizzle_chunk if swizzle_chunk else 1
+        # The bits that number a chunk are XORed with those that number a row of 128 bytes.
+        first_bit = (swizzle_chunk or 16).bit_length() - 1
+        swizzle = cute.make_swizzle(chunks.bit_length() - 1, first_bit, 7 - first_bit)
         staged = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
         # The descriptor is the same for loads, multicast loads and stores.
         load = cpasync.CopyBulkTensorTileG2SOp()
-        atom, _ = cpasync.make_tiled_tma_atom(load, tensor, staged, box)
+        container = Uint8 if padded else None
+        atom, _ = cpasync.make_tiled_tma_atom(load, tensor, staged, box, internal_type=container)
         return cls(atom)
 
     def address(self) -> Int64:

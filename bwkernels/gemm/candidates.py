@@ -37,11 +37,10 @@ class Kernel(NamedTuple):
 def kernels_for(demands: Demands) -> tuple[Kernel, ...]:
     """The default kernels, bent to the demands. If none bends, raise the reason for the first."""
     kernels, errors = {}, []
-    fast_accum = bool(demands.fixed.fast_accum)
+    fixed = demands.fixed
+    options = bool(fixed.fast_accum), bool(fixed.weight_stationary)
     for default in (
-        (_FREE,)
-        if demands.fixed.tile
-        else defaults.kernels(demands.arch, demands.signature, fast_accum)
+        (_FREE,) if fixed.tile else defaults.kernels(demands.arch, demands.signature, *options)
     ):
         try:
             config = _filled(_bent(default, demands), demands)
@@ -76,7 +75,7 @@ def _filled(config: GemmConfig, demands: Demands) -> GemmConfig:
     hopper, split_k = demands.arch == "sm_90a", config.split_k or 1
     two, types = config.use_2cta, demands.signature
     if two is None and not hopper:
-        two = config.tile[0] > 128 or (config.cluster == (2, 1) and config.tile[1] % 16 == 0)
+        two = _pairs(config, demands)
     elif two is None and config.cluster is not None:
         two = math.prod(config.cluster) % 2 == 0
     elif two is None:
@@ -87,7 +86,7 @@ def _filled(config: GemmConfig, demands: Demands) -> GemmConfig:
         scheduler="static" if hopper or demands.max_sms else "dynamic",
         split_k=1,
         weight_stationary=False,
-        acc_dtype=torch.int32 if _sums_integers(types) else torch.float32,
+        acc_dtype=_natural_accumulator(types),
         use_2cta=two,
         swap_ab=types.converts and bits(types.b_dtype) == 8,
         fast_accum=False,
@@ -95,6 +94,22 @@ def _filled(config: GemmConfig, demands: Demands) -> GemmConfig:
         stream_k=False,
     )
     return dataclasses.replace(overlaid(plain, config), **dict.fromkeys(_RUN_TIME))
+
+
+def _pairs(config: GemmConfig, demands: Demands) -> bool:
+    """On Blackwell: a tile too tall for one CTA, or a cluster of two with a 2-SM instruction."""
+    assert config.tile is not None
+    if config.weight_stationary:
+        return False
+    if config.tile[0] > 128 or config.cluster != (2, 1):
+        return config.tile[0] > 128
+    paired = _filled(dataclasses.replace(config, use_2cta=True), demands)
+    spec = _unchecked_spec(paired, demands)
+    return isinstance(spec, Sm100Spec) and spec.fits_an_instruction()
+
+
+def _natural_accumulator(types: Signature) -> torch.dtype:
+    return torch.int32 if _sums_integers(types) else torch.float32
 
 
 def _sums_integers(types: Signature) -> bool:
@@ -106,9 +121,19 @@ def _sums_fp8(types: Signature) -> bool:
 
 
 def _spec(config: GemmConfig, demands: Demands) -> KernelSpec:
+    spec = _unchecked_spec(config, demands)
+    _check_demands(spec, config, demands)
+    spec.check_shape()
+    if config.stages is None:
+        spec = dataclasses.replace(spec, stages=max(2, spec.most_stages()))
+    spec.check_stages()
+    return spec
+
+
+def _unchecked_spec(config: GemmConfig, demands: Demands) -> KernelSpec:
     assert config.tile is not None and config.cluster is not None
     hopper = demands.arch == "sm_90a"
-    spec = (Sm90Spec if hopper else Sm100Spec)(
+    return (Sm90Spec if hopper else Sm100Spec)(
         demands.arch,
         demands.signature.swapped() if config.swap_ab else demands.signature,
         config.tile,
@@ -124,22 +149,16 @@ def _spec(config: GemmConfig, demands: Demands) -> KernelSpec:
         fast_accum=bool(config.fast_accum) and hopper and _sums_fp8(demands.signature),
         acc_dtype=config.acc_dtype or torch.float32,
     )
-    _check_demands(spec, config, demands)
-    spec.check_shape()
-    if config.stages is None:
-        spec = dataclasses.replace(spec, stages=max(2, spec.most_stages()))
-    spec.check_stages()
-    return spec
 
 
 def _check_demands(spec: KernelSpec, config: GemmConfig, demands: Demands) -> None:
     hopper = spec.arch == "sm_90a"
     if config.weight_stationary and config.use_2cta and demands.fixed.use_2cta:
         raise ValueError("use_2cta=True contradicts weight_stationary=True, which has no 2-SM form")
-    if config.weight_stationary:
-        raise ValueError("weight_stationary=True is not supported; leave it None or False")
-    natural = torch.int32 if _sums_integers(spec.signature) else torch.float32
-    if config.acc_dtype != natural:
+    if hopper and config.weight_stationary:
+        raise ValueError(f"weight_stationary=True needs a Blackwell GPU, not {spec.arch}")
+    natural = _natural_accumulator(spec.signature)
+    if hopper and config.acc_dtype != natural:
         raise ValueError(f"acc_dtype must be {natural} for these operands, got {config.acc_dtype}")
     if hopper and config.use_2cta and math.prod(spec.cluster) % 2:
         raise ValueError(

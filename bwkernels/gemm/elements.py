@@ -45,4 +45,4 @@ def must_be_k_major(arch: str, element: Element, other: Element) -> bool:
     if arch == "sm_90a":
         return bits(element) != 16
     converted = bits(element) == 8 and bits(other) == 16
-    return converted or bits(element) not in (8, 16)
+    return converted or bits(element) < 8

@@ -4,8 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bwkernels.gemm.elements import Element, bits
+
 SWIZZLE_PERIOD = 1024  # The widest swizzle repeats every 8 lines of 128 bytes.
 PIECE_ROWS = 16  # What one warp holds of an MMA's result, per wgmma or per tcgen05.ld.
+SCALE_TILE_ROWS, SCALE_TILE_COLUMNS, SCALE_TILE_BYTES = 128, 4, 512
+SCALE_LINE_BYTES = 128  # The least that TMA can place in shared memory.
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -27,9 +31,15 @@ class TileLayout:
 
     rows: int
     depth: int
-    itemsize: int
+    element: Element
     k_major: bool
     sharers: int  # The CTAs of the cluster that need this very tile.
+    padded: bool = False  # Whether TMA spreads each 16 narrow elements over 16 bytes.
+
+    @property
+    def bits(self) -> int:
+        """That an element takes up in shared memory."""
+        return 8 if self.padded else bits(self.element)
 
     @property
     def lines(self) -> int:
@@ -37,12 +47,22 @@ class TileLayout:
 
     @property
     def line_bytes(self) -> int:
-        return (self.depth if self.k_major else self.rows) * self.itemsize
+        return (self.depth if self.k_major else self.rows) * self.bits // 8
 
     @property
     def swizzle(self) -> int:
         """The width of a panel in bytes; 16 is no swizzle."""
         return math.gcd(self.line_bytes, 128)
+
+    @property
+    def swizzle_chunk(self) -> int:
+        """The bytes that the swizzle keeps together. Transposing 32-bit elements takes 32."""
+        return 32 if self.bits == 32 and not self.k_major else 16
+
+    @property
+    def panel_width(self) -> int:
+        """In elements."""
+        return 8 * self.swizzle // self.bits
 
     @property
     def panels(self) -> int:
@@ -62,13 +82,18 @@ class TileLayout:
         return self.lines * self.line_bytes
 
     @property
+    def loaded_bytes(self) -> int:
+        """What TMA counts on a barrier, which leaves the padding out."""
+        return self.rows * self.depth * bits(self.element) // 8
+
+    @property
     def stage_bytes(self) -> int:
         return round_up(self.bytes, SWIZZLE_PERIOD)
 
     def offset(self, row: int, k: int) -> int:
         """Where an MMA's operand starts. The hardware swizzles the address afterwards."""
         line, along = (row, k) if self.k_major else (k, row)
-        panel, within = divmod(along * self.itemsize, self.swizzle)
+        panel, within = divmod(along * self.bits // 8, self.swizzle)
         return panel * self.panel_bytes + line * self.swizzle + within
 
     def descriptor_strides(self) -> tuple[int, int]:
@@ -78,7 +103,53 @@ class TileLayout:
             return 16, eight_lines  # One MMA's K lies within a panel, so the first is unused.
         if self.swizzle == 16:
             return eight_lines, self.panel_bytes
-        return self.panel_bytes, eight_lines
+        # With 32-byte chunks the swizzle repeats after four lines.
+        return self.panel_bytes, eight_lines * 16 // self.swizzle_chunk
+
+
+@dataclass(frozen=True)
+class ScaleLayout:
+    """One stage of an operand's block scales in one CTA, in tiles of 128 rows by 4 scales.
+
+    A panel is the tiles of the same rows, K after K, which is how they lie in global memory.
+    """
+
+    rows: int
+    depth: int  # In elements of the operand,
+    block: int  # of which this many share a scale.
+    sharers: int
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, SCALE_TILE_ROWS)
+
+    @property
+    def k_tiles(self) -> int:
+        return self.depth // (SCALE_TILE_COLUMNS * self.block)
+
+    @property
+    def tiles(self) -> int:
+        return self.row_tiles * self.k_tiles
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.k_tiles * SCALE_TILE_BYTES
+
+    @property
+    def lines(self) -> int:
+        return self.panel_bytes // SCALE_LINE_BYTES
+
+    @property
+    def loaders(self) -> int:
+        """At most one for each line of a tile, so these are among the operand's loaders."""
+        return math.gcd(self.sharers, SCALE_TILE_BYTES // SCALE_LINE_BYTES)
+
+    @property
+    def bytes(self) -> int:
+        return self.tiles * SCALE_TILE_BYTES
+
+    def offset(self, row_tile: int, k_tile: int) -> int:
+        return row_tile * self.panel_bytes + k_tile * SCALE_TILE_BYTES
 
 
 class Piece(NamedTuple):

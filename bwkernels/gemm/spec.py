@@ -12,6 +12,7 @@ from bwkernels.gemm.elements import BlockScale, Element, bits, name
 from bwkernels.gemm.layout import (
     PIECE_ROWS,
     Piece,
+    ScaleLayout,
     TileLayout,
     ceil_div,
     cut_into_pieces,
@@ -20,9 +21,8 @@ from bwkernels.gemm.layout import (
 
 SHARED_CAPACITY = 227 * 1024
 MAX_CLUSTER_SIZE = 8
-MMA_K_BYTES = 32  # One MMA instruction reads this much of each row, whatever the type.
+MMA_K_BYTES = 32  # One MMA reads this much of each row, whatever the type; more on Rubin.
 _MAX_STAGING_BUFFERS = 4
-_BOOKKEEPING_BYTES = 192  # Every barrier and message but the operand ring's.
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class KernelSpec(ABC):
         """A name for logs, files and profilers. It does not tell every two kernels apart."""
         types = self.signature
         layout = "tn"[types.a_k_major] + "nt"[types.b_k_major]
-        flags = ("pair", "dynamic", "swap_ab", "pingpong", "stream_k")
+        flags = ("pair", "dynamic", "swap_ab", "pingpong", "stream_k", "weight_stationary")
         words = [name(types.a_dtype), layout, "x".join(map(str, self.tile))]
         words.append("x".join(map(str, (*self.cluster, self.split_k))))
         return "_".join(words + [flag for flag in flags if getattr(self, flag)])
@@ -130,30 +130,53 @@ class KernelSpec(ABC):
     def cluster_tile(self) -> tuple[int, int]:
         return self.cta_rows * self.cluster[0], self.tile[1] * self.cluster[1]
 
+    @property
+    def pads(self) -> bool:
+        """Whether the MMA wants 4- and 6-bit elements padded to bytes."""
+        return False
+
     @cached_property
     def a(self) -> TileLayout:
-        size, k_major = bits(self.signature.a_dtype) // 8, self.signature.a_k_major
-        return TileLayout(self.cta_rows, self.tile[2], size, k_major, self.cluster[1])
+        types = self.signature
+        return self._layout(self.cta_rows, types.a_dtype, types.a_k_major, self.cluster[1])
 
     @cached_property
     def b(self) -> TileLayout:
-        size, k_major = bits(self.signature.b_dtype) // 8, self.signature.b_k_major
-        rows, sharers = self.tile[1] // self.group, self.cluster[0] // self.group
-        return TileLayout(rows, self.tile[2], size, k_major, sharers)
+        types, group = self.signature, self.group
+        rows, sharers = self.tile[1] // group, self.cluster[0] // group
+        return self._layout(rows, types.b_dtype, types.b_k_major, sharers)
+
+    def _layout(self, rows: int, element: Element, k_major: bool, sharers: int) -> TileLayout:
+        padded = bits(element) < 8 and self.pads
+        return TileLayout(rows, self.tile[2], element, k_major, sharers, padded)
+
+    @cached_property
+    def scales(self) -> tuple[ScaleLayout, ...]:
+        """The block scales of A and of B, or nothing. Each CTA of a pair needs all of B's."""
+        if self.signature.block_scale is None:
+            return ()
+        (_, n, k), block = self.tile, self.signature.block_scale.block
+        a = ScaleLayout(self.cta_rows, k, block, self.cluster[1])
+        return a, ScaleLayout(n, k, block, self.cluster[0])
+
+    @property
+    def scale_bytes(self) -> int:
+        return sum(layout.bytes for layout in self.scales)
 
     @property
     def mma_k(self) -> int:
-        return MMA_K_BYTES // self.b.itemsize
+        return 8 * MMA_K_BYTES // self.b.bits
+
+    @property
+    def leader_awaits_loads(self) -> bool:
+        """Whether the loads of both CTAs of a pair count towards the leader's full barrier."""
+        return self.pair
 
     @property
     def bytes_per_slot(self) -> int:
-        """What a full barrier expects. A pair's loads all signal its leader."""
-        return (self.a.bytes + self.b.bytes) * self.group
-
-    @property
-    def readers_per_slot(self) -> int:
-        """The CTAs (or pairs) that one CTA's loads reach: its row and column of the cluster."""
-        return self.a.sharers + self.b.sharers - 1
+        """What a full barrier expects."""
+        own = self.a.loaded_bytes + self.b.loaded_bytes + self.scale_bytes
+        return 2 * own if self.leader_awaits_loads else own
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
@@ -189,6 +212,11 @@ class KernelSpec(ABC):
         return owned * (self.split_k - 1) * self.inbox_slot_bytes
 
     @property
+    def bookkeeping_bytes(self) -> int:
+        """Every barrier and message but the operand ring's."""
+        return 192
+
+    @property
     def shared_bytes(self) -> int:
         return self._shared_bytes(self.stages, self.staging_buffers)
 
@@ -198,9 +226,9 @@ class KernelSpec(ABC):
         return (SHARED_CAPACITY - self._shared_bytes(0, 1)) // stage
 
     def _shared_bytes(self, stages: int, staging_buffers: int) -> int:
-        operands = stages * (self.a.stage_bytes + self.b.stage_bytes + 16)  # and two barriers
+        slot = self.a.stage_bytes + self.b.stage_bytes + self.scale_bytes + 16  # and two barriers
         staging = self.epilogue_warps * staging_buffers * self.staging_buffer_bytes
-        return operands + staging + round_up(self.inbox_bytes, 16) + _BOOKKEEPING_BYTES
+        return stages * slot + staging + round_up(self.inbox_bytes, 16) + self.bookkeeping_bytes
 
     def check_shape(self) -> None:
         """Raise a ValueError unless the tile and the cluster make sense on this architecture."""
@@ -209,9 +237,10 @@ class KernelSpec(ABC):
                 f"cluster={self.cluster} with split_k={self.split_k} makes {self.cluster_size} "
                 f"CTAs, but a cluster has at most {MAX_CLUSTER_SIZE}"
             )
-        if self.tile[2] % self.mma_k or self.tile[2] > 256:
+        deepest = 512 if self.a.bits == self.b.bits == 4 else 256
+        if self.tile[2] % self.mma_k or self.tile[2] > deepest:
             raise ValueError(
-                f"tile={self.tile}: k must be a multiple of {self.mma_k}, and at most 256"
+                f"tile={self.tile}: k must be a multiple of {self.mma_k}, and at most {deepest}"
             )
 
     def check_stages(self) -> None:

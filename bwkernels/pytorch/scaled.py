@@ -83,7 +83,9 @@ def scaled_mm(
     options = Options(out_dtype=output_dtype, config=_FAST_ACCUM if use_fast_accum else None)
     result = quantized.multiply(a, b, bias, None, None, options)
     given = mat_a, *scales_a, mat_b, *scales_b
-    if key is not None and _addresses(given) == _addresses((*a.stored, *b.stored)):  # None was copied.
+    if key is not None and _addresses(given) == _addresses(
+        (*a.stored, *b.stored)
+    ):  # None was copied.
         call = api.prepared(*options.arguments(a, b, bias, None))
         if isinstance(call, Call) and not call.copies:
             api.shortcuts[key] = call, a.recipe, b.recipe, a.k

@@ -20,6 +20,10 @@ class Device:
 _FLAGSHIPS = {
     "sm_90a": Device("NVIDIA H100 80GB HBM3", "sm_90a", 132, 3.35e12, 50 << 20),
     "sm_100a": Device("NVIDIA B200", "sm_100a", 148, 7.7e12, 126 << 20),
+    # Assumed, and only to choose among kernels: these two are taken to be like a B200, and Rubin
+    # to be larger in proportion to its SMs. On a real one, `gpu` asks the driver instead.
+    "sm_103a": Device("NVIDIA B300", "sm_103a", 148, 7.7e12, 126 << 20),
+    "sm_107a": Device("NVIDIA Rubin", "sm_107a", 224, 7.7e12 * 224 / 148, 126 << 20),
 }
 
 

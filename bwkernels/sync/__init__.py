@@ -37,6 +37,7 @@ from bwkernels.sync.tensor_memory import (
     tmem_dealloc,
     tmem_relinquish,
     tmem_wait_load,
+    tmem_wait_store,
     umma_arrive,
 )
 
@@ -72,6 +73,7 @@ __all__ = [
     "tmem_dealloc",
     "tmem_relinquish",
     "tmem_wait_load",
+    "tmem_wait_store",
     "umma_arrive",
     "wait_for_previous_kernel",
 ]

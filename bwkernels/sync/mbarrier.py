@@ -9,7 +9,8 @@ from typing import Literal
 
 from cutlass import Boolean, Int32, cute
 
-from bwkernels.dsl import ptx
+from bwkernels.dsl import ptx, target_arch
+from bwkernels.sync.cluster import elect_one
 
 Scope = Literal["cta", "cluster"]
 ArriveOrder = Literal["release", "relaxed"]
@@ -71,8 +72,12 @@ def mbarrier_arrive_mask(
 ) -> None:
     """Arrive once in each CTA whose rank's bit is set in `mask`. A whole warp calls this.
 
-    Lane i signals CTA i, so the mask costs one instruction however many bits it has.
+    On Rubin, one lane's arrive is multicast. Elsewhere lane i signals CTA i, so there too the mask
+    costs one instruction however many bits it has.
     """
+    if target_arch().startswith("sm_107"):
+        _multicast_arrive(barrier, mask, order, expect_tx)
+        return
     lane = Int32(cute.arch.lane_idx())
     chosen = (Int32(mask) >> lane) & 1
     # A lane with nobody to signal maps rank 0, since its own number may lie outside the cluster.
@@ -100,6 +105,18 @@ def mbarrier_wait(
         barrier,
         parity,
     )
+
+
+def _multicast_arrive(
+    barrier: cute.Pointer, mask: Int32 | int, order: ArriveOrder, expect_tx: Int32 | int | None
+) -> None:
+    _require("order", order, ("release", "relaxed"))
+    qualifiers = f"{order}.cluster.shared::cluster.multicast::cluster::32b.b64"
+    if expect_tx is None:
+        ptx(f"mbarrier.arrive.{qualifiers} _, [$0], $1;", barrier, mask, when=elect_one())
+    else:
+        text = f"mbarrier.arrive.expect_tx.{qualifiers} _, [$0], $1, $2;"
+        ptx(text, barrier, expect_tx, mask, when=elect_one())
 
 
 def _target(

@@ -41,7 +41,7 @@ class Ring:
         barriers = smem.allocate_array(Int64, 2 * stages, byte_alignment=8)
         return cls(barriers, barriers + stages, stages)
 
-    def init(self, producers: int, consumers: int) -> None:
+    def init(self, producers: int, consumers: Int32 | int) -> None:
         """One thread sets how many arrivals fill a slot and how many empty it."""
         for stage in range(self.stages):
             mbarrier_init(self.full + stage, producers)
@@ -74,6 +74,10 @@ class Cursor:
         yield self.ring.slot(stage)
         wraps = stage == self.ring.stages - 1
         self.position.set(select(wraps, 0, stage + 1), select(wraps, parity ^ 1, parity))
+
+    def current(self) -> Slot:
+        """Inside `next`, the slot that it gave."""
+        return self.ring.slot(self.position.get()[0])
 
     def previous(self) -> Slot:
         """The slot that was last moved past, for a consumer that releases one step late."""

@@ -46,14 +46,16 @@ def launch(out: cute.Tensor):
     broadcast(out).launch(grid=(4, 1, 1), block=(32, 1, 1), cluster=(4, 1, 1))
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_107a"])
 def test_arrives_by_mask_and_by_rank_order_memory(arch):
     out = torch.zeros(4, dtype=torch.int32)
     kernel = bwkernels.emulator.compile(launch, cute.runtime.from_dlpack(out), arch=arch)
     for seed in range(4):
-        with bwkernels.emulate(arch, seed=seed, strict=True):
+        with bwkernels.emulate(arch, seed=seed, strict=True) as run:
             kernel(out.zero_())
         assert out.tolist() == [7, 7, 28, 21]
+    multicasts = [n for name, n in run.launches[0].opcodes.items() if "multicast" in name]
+    assert multicasts == ([1] if arch == "sm_107a" else [])
 
 
 @pytest.mark.parametrize(

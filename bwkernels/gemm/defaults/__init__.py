@@ -6,9 +6,11 @@ from bwkernels.gemm.elements import bits
 from bwkernels.gemm.spec import Signature
 
 
-def kernels(arch: str, signature: Signature, fast_accum: bool = False) -> tuple[GemmConfig, ...]:
+def kernels(
+    arch: str, signature: Signature, fast_accum: bool = False, weight_stationary: bool = False
+) -> tuple[GemmConfig, ...]:
     if arch != "sm_90a":
-        return blackwell.kernels(signature)
+        return blackwell.kernels(signature, weight_stationary)
     if bits(signature.a_dtype) == bits(signature.b_dtype) == 16:
         return hopper.kernels(signature)
     return hopper_narrow.kernels(signature, fast_accum)

@@ -23,8 +23,8 @@ def load_warp(plan: Plan, shared: Shared) -> None:
         for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
             if k_block == ask_at:
                 tiles.ask_for_next()
-            # Only completed MMAs have read the slot, so the wait needs no fence.
             with operands.next() as slot:
+                _follow_readers(plan)
                 if sync.elect_one():
                     _load_slot(plan, shared, place, work, k_block, slot)
         tiles.advance()
@@ -33,20 +33,32 @@ def load_warp(plan: Plan, shared: Shared) -> None:
     operands.drain()
 
 
+def _follow_readers(plan: Plan) -> None:
+    """A slot that only completed MMAs have read needs no fence. One that threads have read does."""
+    if plan.spec.signature.converts:
+        sync.fence_acquire_shared()
+        sync.fence_proxy_async_acquire()
+
+
 def _load_slot(
     plan: Plan, shared: Shared, place: Place, work: Work, k_block: Int32, slot: sync.Slot
 ) -> None:
-    spec = plan.spec
-    # A pair's loads all count towards the leader's barrier, which the leader alone arms.
-    is_leader = place.half() == 0 if spec.pair else None
-    sync.mbarrier_arrive(slot.full, order="relaxed", expect_tx=spec.bytes_per_slot, when=is_leader)
+    spec, pair = plan.spec, plan.spec.leader_awaits_loads
+    # Where a pair's loads all count towards the leader's barrier, the leader alone arms it.
+    arms = place.half() == 0 if pair else None
+    sync.mbarrier_arrive(slot.full, order="relaxed", expect_tx=spec.bytes_per_slot, when=arms)
     barrier = Int32(slot.full.toint())
-    if spec.pair:
-        barrier = sync.map_to_rank(barrier, place.rank() - place.half())
-    a = Destination(shared.a.address(slot.stage), place.n, place.a_sharers(), spec.pair)
-    b = Destination(shared.b.address(slot.stage), _b_slice(place), place.b_sharers(), spec.pair)
+    if pair:
+        barrier = sync.map_to_rank(barrier, place.leader())
+    a = Destination(shared.a.address(slot.stage), place.n, place.a_sharers(), pair)
+    b = Destination(shared.b.address(slot.stage), _b_slice(place), place.b_sharers(), pair)
     plan.a.load(work, work.row, k_block, a, barrier)
     plan.b.load(work, _b_row(place, work), k_block, b, barrier)
+    if plan.scales:
+        a = Destination(shared.scales[0].address(slot.stage), place.n, place.a_sharers(), pair)
+        b = Destination(shared.scales[1].address(slot.stage), place.m, place.column(), pair)
+        plan.scales[0].load(work, work.row, k_block, a, barrier)
+        plan.scales[1].load(work, work.column, k_block, b, barrier)
 
 
 @jit
@@ -77,9 +89,13 @@ def _prefetch(plan: Plan, place: Place, work: Work, k_block: Int32) -> None:
 @jit
 def prefetch_maps(plan: Plan) -> None:
     if sync.elect_one():
-        ptx("prefetch.tensormap [$0];", plan.a.map.address())
-        ptx("prefetch.tensormap [$0];", plan.b.map.address())
+        _prefetch_operand_maps(plan)
         plan.result.prefetch_maps()
+
+
+def _prefetch_operand_maps(plan: Plan) -> None:
+    for tensor_map in (plan.a.map, plan.b.map, *(scales.map for scales in plan.scales)):
+        ptx("prefetch.tensormap [$0];", tensor_map.address())
 
 
 def _b_row(place: Place, work: Work) -> Int32:

@@ -15,6 +15,7 @@ from bwkernels.gemm.arguments import Addresses, Sizes
 from bwkernels.gemm.layout import SWIZZLE_PERIOD
 from bwkernels.gemm.parts.fusion import Addends
 from bwkernels.gemm.parts.operand import Operand, Stages
+from bwkernels.gemm.parts.scales import Scales, ScaleStages
 from bwkernels.gemm.parts.split_k import Inbox
 from bwkernels.gemm.parts.store import Result
 from bwkernels.gemm.parts.work import Grid
@@ -27,6 +28,7 @@ class Plan:
     spec: Constexpr[Any]
     a: Operand
     b: Operand
+    scales: tuple[Scales, ...]  # The block scales of A and of B, or nothing.
     result: Result
     addends: Addends | None
     grid: Grid
@@ -42,6 +44,7 @@ class Plan:
 class Shared:
     a: Stages
     b: Stages
+    scales: tuple[ScaleStages, ...]
     staging: Int32
     inbox: Inbox | None
     operands: sync.Ring
@@ -58,10 +61,12 @@ class Shared:
         )
         staging_bytes = spec.epilogue_warps * spec.staging_buffers * spec.staging_buffer_bytes
         staging = Int32(smem.allocate(staging_bytes, SWIZZLE_PERIOD).toint())
+        scales = tuple(ScaleStages.allocate(smem, layout, spec.stages) for layout in spec.scales)
         inbox = Inbox.allocate(smem, spec) if spec.split_k > 1 else None
-        return cls(a, b, staging, inbox, sync.Ring.allocate(smem, spec.stages), scheduler())
+        operands = sync.Ring.allocate(smem, spec.stages)
+        return cls(a, b, scales, staging, inbox, operands, scheduler())
 
-    def init(self, slot_releases: int, tile_readers: int) -> None:
+    def init(self, slot_releases: Int32 | int, tile_readers: int) -> None:
         """One thread sets up the barriers. A slot is filled by one arrival and its bytes."""
         self.operands.init(producers=1, consumers=slot_releases)
         self.scheduler.init(tile_readers)
@@ -99,7 +104,7 @@ def launch(
     partials: Int64,
 ) -> None:
     """The host side of either kernel. It takes bare addresses, which cost a call the least."""
-    sizes, types = _read_sizes(sizes_address), spec.signature
+    sizes = _read_sizes(sizes_address)
     addresses = Addresses(
         a, b, out, c, bias, a_scale, b_scale, a_blocks, b_blocks, counters, partials
     )
@@ -107,12 +112,9 @@ def launch(
     b_strides = sizes.b_line_stride, sizes.b_inner_stride, sizes.b_outer_stride
     plan = Plan(
         spec,
-        Operand.build(
-            spec.a, types.a_dtype, a, sizes.m, a_strides, sizes, sizes.a_readers, sizes.a_streams
-        ),
-        Operand.build(
-            spec.b, types.b_dtype, b, sizes.n, b_strides, sizes, sizes.b_readers, sizes.b_streams
-        ),
+        Operand.build(spec.a, a, sizes.m, a_strides, sizes, sizes.a_readers, sizes.a_streams),
+        Operand.build(spec.b, b, sizes.n, b_strides, sizes, sizes.b_readers, sizes.b_streams),
+        _build_scales(spec, addresses, sizes),
         Result.build(spec, out, sizes),
         Addends.build(spec, alpha, beta, addresses, sizes),
         Grid.build(spec, sizes),
@@ -128,6 +130,17 @@ def launch(
         min_blocks_per_mp=1,  # Without a bound on registers, setmaxnreg is ignored.
         use_pdl=True,
         stream=stream,
+    )
+
+
+def _build_scales(spec: KernelSpec, addresses: Any, sizes: Any) -> tuple[Scales, ...]:
+    if not spec.scales:
+        return ()
+    a_strides = sizes.a_blocks_inner_stride, sizes.a_blocks_outer_stride
+    b_strides = sizes.b_blocks_inner_stride, sizes.b_blocks_outer_stride
+    return (
+        Scales.build(spec.scales[0], addresses.a_blocks, sizes.m, a_strides, sizes),
+        Scales.build(spec.scales[1], addresses.b_blocks, sizes.n, b_strides, sizes),
     )
 
 

@@ -39,16 +39,51 @@ class Place:
         """0 in a pair's leader, which issues the MMAs, and in a CTA that works alone."""
         return self.m & (self.spec.group - 1)
 
+    def leader(self) -> Int32:
+        return self.rank() - self.half()
+
+    def group(self) -> Int32:
+        """Asked in a leader: the CTAs that its MMAs span."""
+        return self._mask(self.rank(), 1, self.spec.group)
+
     def a_sharers(self) -> Int32:
         return self._mask(self.rank(n=0), self.spec.cluster[0], self.spec.a.sharers)
 
     def b_sharers(self) -> Int32:
         return self._mask(self.rank(m=self.half()), self.spec.group, self.spec.b.sharers)
 
+    def column(self) -> Int32:
+        """The CTAs whose tiles have the same columns, both of each pair."""
+        return self._mask(self.rank(m=0), 1, self.spec.cluster[0])
+
+    def a_suppliers(self) -> Int32:
+        """The sharers that load a slice: all of them, unless the tile will not be cut so."""
+        return self._mask(self.rank(n=0), self.spec.cluster[0], self.spec.a.loaders)
+
     def suppliers(self) -> Int32:
-        """The CTAs whose loads land in this one or, asked in a leader, in its pair."""
-        own = self.a_sharers() | self.b_sharers()
+        """This CTA and those whose loads land in it or, asked in a leader, in its pair.
+
+        A sharer that loads nothing must not be signalled. Nobody waits for it, so the next
+        phase's signals could reach it before it has seen this one's.
+        """
+        a, b = self.spec.a, self.spec.b
+        own = self.a_suppliers() | self._mask(self.rank(m=self.half()), self.spec.group, b.loaders)
+        if a.loaders < a.sharers or b.loaders < b.sharers:
+            own |= Int32(1) << self.rank()
         return own | (own << 1) if self.spec.pair else own
+
+    def a_readers(self) -> Int32 | int:
+        """How many CTAs have this one among their `a_suppliers`."""
+        a = self.spec.a
+        return a.sharers if a.loaders == a.sharers else select(self.n < a.loaders, a.sharers, 0)
+
+    def readers(self) -> Int32 | int:
+        """How many CTAs, or pairs, have this one among their `suppliers`."""
+        a, b = self.spec.a, self.spec.b
+        if a.loaders == a.sharers and b.loaders == b.sharers:
+            return a.sharers + b.sharers - 1
+        loads_a, loads_b = self.n < a.loaders, self.m < b.loaders * self.spec.group
+        return 1 + select(loads_a, a.sharers - 1, 0) + select(loads_b, b.sharers - 1, 0)
 
     def splits(self) -> Int32:
         """The CTAs that hold partial sums of the same tile, this one among them."""

@@ -1,11 +1,12 @@
 """The Blackwell GEMM: load -> [operands] -> MMA -> [accumulators] -> epilogue.
 
+With an 8-bit A and a 16-bit B: ... [operands] -> converters -> [converted] -> MMA ...
 docs/kernel.md explains it.
 """
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
@@ -13,6 +14,7 @@ from bwkernels.dsl import kernel, ptx
 from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
 from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
 from bwkernels.gemm.parts.work import Place
+from bwkernels.gemm.sm100.converter import converter_warps
 from bwkernels.gemm.sm100.epilogue import epilogue_warps
 from bwkernels.gemm.sm100.mma import mma_warp
 from bwkernels.gemm.sm100.spec import Sm100Spec
@@ -23,40 +25,45 @@ from bwkernels.schedulers import ClcScheduler, Scheduler, StaticScheduler
 def bwkernels_sm100(plan: Plan) -> None:
     spec = plan.spec
     warp = Int32(cute.arch.warp_idx())
-    mma, load, scheduler = range(spec.epilogue_warps, spec.warps)
-    shared, accumulators, tmem_slot = _allocate(plan)
+    mma, load, scheduler = range(spec.epilogue_warps + spec.converter_warps, spec.warps)
+    shared, accumulators, converted, tmem_slot = _allocate(plan)
     if warp == load:
         prefetch_maps(plan)
     elif warp == scheduler and sync.elect_one():
-        _init_barriers(spec, shared, accumulators)
-    meet_cluster(spec)  # The barriers are ready, and the peer is there to allocate with.
+        _init_barriers(spec, shared, accumulators, converted)
+    if const_expr(spec.cluster_size > 1):
+        meet_cluster(spec)  # All barriers are ready, and the peer is there to allocate with.
     if warp == mma:
         sync.tmem_alloc(tmem_slot, spec.tmem_columns, pair=spec.pair)
         sync.tmem_relinquish(pair=spec.pair)
     elif warp == load:
         warm_up(plan)
-    # Also keeps the load warp from letting the next kernel in before the allocation: that one
-    # could take the tensor memory, and then wait for this one.
+    # Publishes the barriers and the address. It also keeps the load warp from letting the next
+    # kernel in before the allocation: that one could take the tensor memory and wait for this one.
     sync.sync_threads()
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
     sync.wait_for_previous_kernel()
 
-    if warp < mma:
+    if warp < spec.epilogue_warps:
         epilogue_warps(plan, shared, accumulators, tmem, warp)
+    elif warp < mma:
+        if const_expr(converted is not None):
+            converter_warps(plan, shared, converted, tmem, warp - spec.epilogue_warps)
     elif warp == load:
         load_warp(plan, shared)
     elif warp == mma and Place.here(spec).half() == 0:
-        mma_warp(plan, shared, accumulators, tmem)
+        mma_warp(plan, shared, accumulators, converted, tmem)
     elif warp == scheduler and sync.block_rank_in_cluster() == 0:
         shared.scheduler.serve()
 
-    meet_cluster(spec)  # Both CTAs are done with the tensor memory and each other's barriers.
+    # A lone CTA needs no sync: the MMA warp has waited for the epilogue to return each accumulator.
+    if const_expr(spec.cluster_size > 1):
+        meet_cluster(spec)  # Every CTA is done with the tensor memory and the others' barriers.
     if warp == mma:
-        sync.tcgen05_fence_after_thread_sync()
         sync.tmem_dealloc(tmem, spec.tmem_columns, pair=spec.pair)
 
 
-def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, cute.Pointer]:
+def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, sync.Ring | None, cute.Pointer]:
     spec, smem = plan.spec, SmemAllocator()
 
     def scheduler() -> Scheduler:
@@ -66,14 +73,23 @@ def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, cute.Pointer]:
 
     shared = Shared.allocate(smem, spec, scheduler)
     accumulators = sync.Ring.allocate(smem, spec.accumulators)
-    return shared, accumulators, smem.allocate_array(Int32, 1, byte_alignment=4)
+    converted = sync.Ring.allocate(smem, spec.converted_stages) if spec.converter_warps else None
+    return shared, accumulators, converted, smem.allocate_array(Int32, 1, byte_alignment=4)
 
 
-def _init_barriers(spec: Sm100Spec, shared: Shared, accumulators: sync.Ring) -> None:
-    # Tiles are read by each CTA's load and epilogue warps, and by each leader's MMA warp.
-    readers = spec.cluster_size * (1 + spec.epilogue_warps) + spec.cluster_size // spec.group
-    shared.init(slot_releases=spec.readers_per_slot, tile_readers=readers)
+def _init_barriers(
+    spec: Sm100Spec, shared: Shared, accumulators: sync.Ring, converted: sync.Ring | None
+) -> None:
+    # Tiles are read by each CTA's load, converter and epilogue warps, and each leader's MMA warp.
+    in_each = 1 + spec.converter_warps + spec.epilogue_warps
+    readers = spec.cluster_size * in_each + spec.cluster_size // spec.group
+    # A slot is released by each MMA warp that its loads reach, and each converter that its A does.
+    place = Place.here(spec)
+    releases = place.readers() + spec.converter_warps * place.a_readers()
+    shared.init(slot_releases=releases, tile_readers=readers)
     accumulators.init(producers=1, consumers=spec.group * spec.epilogue_warps)
+    if converted is not None:
+        converted.init(producers=spec.group * spec.converter_warps, consumers=1)
     if spec.cluster_size > 1:
         sync.fence_mbarrier_init()
 

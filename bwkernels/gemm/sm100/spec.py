@@ -1,10 +1,24 @@
 """The shape of a Blackwell kernel. Plain Python."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from bwkernels.gemm.spec import KernelSpec
+from bwkernels.gemm.elements import bits, name
+from bwkernels.gemm.layout import SCALE_TILE_COLUMNS
+from bwkernels.gemm.sm100.instructions import (
+    Form,
+    Instruction,
+    Shapes,
+    forms_for,
+    legal_shapes,
+    spell,
+)
+from bwkernels.gemm.spec import KernelSpec, Signature
 
-TMEM_COLUMNS = 512
+_PADDED_BOX = 128  # The elements of a line that TMA pads at a time.
+_MAX_CONVERTED_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -14,8 +28,12 @@ class Sm100Spec(KernelSpec):
     How a CTA's rows of one MMA lie in them (the PTX ISA's name for the layout in brackets):
 
     - 128 rows: row m is lane m (A for a pair, D for one CTA).
-    - 64 rows, of a pair: the columns' second half lies in lanes 64 to 127 (B).
+    - 64 rows, of a pair or weight-stationary: the columns' second half lies in lanes 64 to 127
+      (B, E).
+    - 32 rows, weight-stationary: each warp has a quarter of the columns (G).
     - 64 rows, alone: each warp's 16 rows lie in the first half of its lanes (F).
+
+    Its columns hold the accumulators, and then either the block scales or the converted A.
     """
 
     entry = "bwkernels.gemm.sm100.kernel"
@@ -27,12 +45,38 @@ class Sm100Spec(KernelSpec):
 
     @property
     def mmas(self) -> int:
-        """A 512-row tile is two MMAs that share B."""
+        """A tile of 256 rows in a CTA is two MMAs that share B."""
         return self.cta_rows // self.mma_rows
 
     @property
+    def mode(self) -> str:
+        return "weight_stationary" if self.weight_stationary else "pair" if self.pair else "alone"
+
+    @property
+    def mma_types(self) -> Signature:
+        types = self.signature
+        return dataclasses.replace(types, a_dtype=types.b_dtype) if types.converts else types
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        """Of those that can make up the tile, the one with the longest K."""
+        forms = self._forms()
+        # The last has the shortest K and the most shapes, so it is the one to complain about.
+        form = next((form for form in forms if self._fits(form)), forms[-1])
+        m, n = self.mma_rows * self.group, self.tile[1]
+        return Instruction(form, self.mode, self.mma_types, self.acc_dtype, m, n)
+
+    @property
+    def mma_k(self) -> int:
+        return self.instruction.form.k
+
+    @property
+    def pads(self) -> bool:
+        return self.instruction.form.pads
+
+    @property
     def column_groups(self) -> int:
-        return 2 if self.pair and self.mma_rows == 64 else 1
+        return 1 if self.mode == "alone" else 128 // self.mma_rows
 
     @property
     def warp_columns(self) -> int:
@@ -51,40 +95,150 @@ class Sm100Spec(KernelSpec):
         return 4 * self.mmas
 
     @property
+    def converter_warps(self) -> int:
+        """One for each quarter of the lanes."""
+        return 4 if self.signature.converts else 0
+
+    @property
+    def warps(self) -> int:
+        return self.epilogue_warps + self.converter_warps + 3
+
+    @property
     def accumulator_columns(self) -> int:
         return self.mmas * self.warp_columns
 
     @property
+    def scale_columns(self) -> int:
+        """One stage's. A tile of scales is 32 lanes of 4 words."""
+        return sum(4 * layout.tiles for layout in self.scales)
+
+    @property
+    def converted_columns(self) -> int:
+        """One stage's, at two elements a word."""
+        return self.mmas * self.tile[2] // 2 if self.signature.converts else 0
+
+    @property
+    def tmem_capacity(self) -> int:
+        return 576 if self.arch == "sm_107a" else 512
+
+    @property
     def accumulators(self) -> int:
         """With two, the epilogue of one tile overlaps the MMAs of the next."""
-        return min(2, TMEM_COLUMNS // self.accumulator_columns)
+        room = self.tmem_capacity - self.scale_columns - 2 * self.converted_columns
+        return min(2, room // self.accumulator_columns)
+
+    @property
+    def operand_column(self) -> int:
+        """Where the block scales or the converted A start."""
+        return self.accumulators * self.accumulator_columns
+
+    @property
+    def converted_stages(self) -> int:
+        if not self.signature.converts:
+            return 0
+        room = self.tmem_capacity - self.operand_column
+        return min(room // self.converted_columns, _MAX_CONVERTED_STAGES)
 
     @property
     def tmem_columns(self) -> int:
-        """Allocations are powers of two."""
-        return max(32, 1 << (self.accumulators * self.accumulator_columns - 1).bit_length())
+        """An allocation is a power of two, or all there is."""
+        operands = self.scale_columns + self.converted_stages * self.converted_columns
+        used = self.operand_column + operands
+        return min(max(32, 1 << (used - 1).bit_length()), self.tmem_capacity)
 
     @property
-    def warps(self) -> int:
-        return self.epilogue_warps + 3
+    def bookkeeping_bytes(self) -> int:
+        return super().bookkeeping_bytes + 16 * self.converted_stages
+
+    @property
+    def leader_awaits_loads(self) -> bool:
+        # Converter warps must see their own CTA's loads land, and then tell the leader.
+        return self.pair and not self.signature.converts
+
+    def fits_an_instruction(self) -> bool:
+        """Whether the tile is legal. Types that no instruction takes are a ValueError."""
+        return self._fits(self.instruction.form)
 
     def check_shape(self) -> None:
-        super().check_shape()
-        m, n, _ = self.tile
+        form, (m, n, k) = self.instruction.form, self.tile
         if self.pair and self.cluster[0] % 2:
             raise ValueError(
                 f"cluster={self.cluster} holds no pair: 2-SM MMA needs an even number of CTAs "
                 "along m, as in cluster=(2, 1), or else use_2cta=False"
             )
-        if max(1, self.cta_rows // 128) * n > TMEM_COLUMNS:
+        if max(1, self.cta_rows // 128) * n > self.tmem_capacity:
+            raise ValueError(self._too_wide())
+        heights, widths = self._tiles(form)
+        if m not in heights or n not in widths:
+            how = "weight_stationary=True" if self.weight_stationary else f"use_2cta={self.pair}"
             raise ValueError(
-                f"tile={self.tile} needs more than the {TMEM_COLUMNS} columns of tensor memory"
+                f"tile={self.tile}: for {self._operands()} with {how} on {self.arch}, "
+                f"m must be {spell(heights)}, and n must be {spell(widths)}"
             )
-        heights, step = ((128, 256, 512), 16) if self.pair else ((64, 128), 8)
-        if m not in heights or n % step or n > 256:
+        if k % self._k_step(form):
             raise ValueError(
-                f"tile={self.tile}: with use_2cta={self.pair} on {self.arch}, m must be one of "
-                f"{heights}, and n a multiple of {step} up to 256"
+                f"tile={self.tile}: for {self._operands()}, "
+                f"k must be a multiple of {self._k_step(form)}"
             )
+        super().check_shape()
+        if self.accumulators < 1:
+            raise ValueError(self._too_wide())
         if self.pingpong or self.stream_k:
             raise ValueError(f"pingpong and stream_k exist on sm_90a only, not on {self.arch}")
+
+    def _forms(self) -> list[Form]:
+        types = self.signature
+        if types.converts and bits(types.a_dtype) != 8:
+            raise ValueError(
+                f"swap_ab must be {not self.swap_ab} for these operands: the 8-bit one is "
+                "converted into tensor memory, from where the MMA takes only its A"
+            )
+        if types.converts and name(types.a_dtype) == "uint8":
+            raise ValueError("uint8 is not converted to 16 bits: int8 and fp8 are")
+        forms = forms_for(self.arch, self.mma_types)
+        if self.acc_dtype not in forms[0].accumulators:
+            raise ValueError(
+                f"acc_dtype must be {spell(forms[0].accumulators)} for these operands, "
+                f"got {self.acc_dtype}"
+            )
+        if self.mode not in forms[-1].shapes:
+            raise ValueError("weight_stationary=True has no block-scaled form: leave it None")
+        return [form for form in forms if self.mode in form.shapes]
+
+    def _fits(self, form: Form) -> bool:
+        (heights, widths), (m, n, k) = self._tiles(form), self.tile
+        return m in heights and n in widths and k % self._k_step(form) == 0
+
+    def _tiles(self, form: Form) -> Shapes:
+        """The instruction's shapes, less those that the operands cannot be laid out for."""
+        types = self.mma_types
+        heights, widths = legal_shapes(form, self.mode, types)
+        if types.block_scale is not None:
+            # Scales come in tiles of 128 rows. NVIDIA's kernels start an MMA at such a tile, or
+            # for B also halfway through one; no other start is known to work.
+            heights, widths = heights[-1:], [n for n in widths if n % 64 == 0]
+        if not types.b_k_major and bits(types.b_dtype) == 32:  # Its only swizzle is 128 bytes wide.
+            widths = [n for n in widths if n % (32 * self.group) == 0]
+        if self.pair or types.block_scale is not None:
+            heights = (*heights, 2 * heights[-1])
+        return Shapes(heights, widths)
+
+    def _k_step(self, form: Form) -> int:
+        types, step = self.signature, form.k
+        if form.pads and min(bits(types.a_dtype), bits(types.b_dtype)) < 8:
+            step = _PADDED_BOX
+        if types.block_scale is not None:
+            step = math.lcm(step, SCALE_TILE_COLUMNS * types.block_scale.block)
+        return 32 if types.converts else step  # The narrowest swizzle of the 8-bit operand.
+
+    def _operands(self) -> str:
+        types = self.signature
+        scaled = "block-scaled " if types.block_scale else ""
+        transposed = "" if types.b_k_major else "N-major "
+        return f"{scaled}{name(types.a_dtype)} x {transposed}{name(types.b_dtype)}"
+
+    def _too_wide(self) -> str:
+        return (
+            f"tile={self.tile} needs more than the {self.tmem_capacity} columns of tensor memory: "
+            "use a smaller tile"
+        )

@@ -1,57 +1,68 @@
 """Blackwell's MMA (`tcgen05.mma`), whose accumulators are in tensor memory."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
-from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass import Boolean, Constexpr, Float32, Int16, Int32
 
-from bwkernels.dsl import ptx
+from bwkernels.dsl import divide, ptx
 from bwkernels.gemm.layout import Piece
-from bwkernels.gemm.parts.operand import Stages
+from bwkernels.gemm.parts.operand import Descriptor, Stages
 from bwkernels.gemm.parts.types import registers
 from bwkernels.gemm.sm100.spec import Sm100Spec
-from bwkernels.sync.tensor_memory import cta_group
 
 LANE = 1 << 16  # A tensor-memory address is lane << 16 | column.
-_SWIZZLE_CODES = {16: 0, 128: 2, 64: 4, 32: 6}
-_TYPE_CODES = {torch.float16: 0, torch.bfloat16: 1}
+DESCRIPTOR_VERSION = 1 << 46
+_SWIZZLE_CODES = {(16, 16): 0, (128, 32): 1, (128, 16): 2, (64, 16): 4, (32, 16): 6}
+
+
+class Matrix(Protocol):
+    def at(self, row: int, k: int) -> Any:
+        """An MMA's operand that starts here: a descriptor, or an address in tensor memory."""
 
 
 def multiply(
-    spec: Sm100Spec, accumulator: Int32, a: Stages, b: Stages, stage: Int32, accumulate: Boolean
+    spec: Sm100Spec,
+    accumulator: Int32,
+    a: Matrix,
+    b: Descriptor,
+    accumulate: Boolean,
+    scales: tuple[Matrix, Matrix] | None = None,
 ) -> None:
     """One thread issues a stage's MMAs. A pair's read the same addresses in both of its CTAs."""
-    text = f"tcgen05.mma.{cta_group(spec.pair)}.kind::f16 [$0], $1, $2, $3, $4;"
-    a_tile = a.descriptor(stage, _mode(spec.a.swizzle))
-    b_tile = b.descriptor(stage, _mode(spec.b.swizzle))
+    operands = "[$0], $1, $2, $3" if isinstance(a, Descriptor) else "[$0], [$1], $2, $3"
+    operands += ", $4" if scales is None else ", [$5], [$6], $4"
     for k in range(0, spec.tile[2], spec.mma_k):
         for mma in range(spec.mmas):
+            row = mma * spec.mma_rows
             ptx(
-                text,
+                f"{spec.instruction.opcode} {operands};",
                 accumulator + mma * spec.warp_columns,
-                a_tile.at(mma * spec.mma_rows, k),
-                b_tile.at(0, k),
-                _instruction_descriptor(spec),
+                a.at(row, k),
+                b.at(0, k),
+                Int32(_signed(spec.instruction.descriptor(k))),
                 accumulate if k == 0 else True,
+                *(() if scales is None else (scales[0].at(row, k), scales[1].at(0, k))),
             )
 
 
-def _mode(swizzle: int) -> int:
-    return _SWIZZLE_CODES[swizzle] << 61 | 1 << 46  # Bit 46 is the descriptor's version.
+def describe(operand: Stages, stage: Int32) -> Descriptor:
+    code = _SWIZZLE_CODES[operand.layout.swizzle, operand.layout.swizzle_chunk]
+    return operand.descriptor(stage, code << 61 | DESCRIPTOR_VERSION)
 
 
-def _instruction_descriptor(spec: Sm100Spec) -> int:
-    types = spec.signature
-    fields = {  # By their first bit.
-        4: 1,  # Accumulate in float32.
-        7: _TYPE_CODES[types.a_dtype],
-        10: _TYPE_CODES[types.b_dtype],
-        15: not types.a_k_major,
-        16: not types.b_k_major,
-        17: spec.tile[1] // 8,
-        24: spec.mma_rows * spec.group // 16,
-    }
-    return sum(value << bit for bit, value in fields.items())
+def _signed(word: int) -> int:
+    return word - (word >> 31 << 32)
+
+
+def part_of_warp(spec: Sm100Spec, warp: Int32) -> tuple[Int32, Int32, Int32]:
+    """Where a warp's part starts: in an accumulator, and as a row and column of the tile."""
+    mma, quarter = divide(warp, 4)
+    column_group, row_group = divide(quarter, 4 // spec.column_groups)
+    offset = 32 * quarter * LANE + mma * spec.warp_columns
+    row = mma * spec.mma_rows + row_group * spec.warp_rows
+    return offset, row, column_group * spec.warp_columns
 
 
 @dataclass(frozen=True)
@@ -61,11 +72,15 @@ class Accumulator:
     spec: Constexpr[Sm100Spec]
     address: Int32
 
-    def read(self, piece: Piece) -> list[Float32]:
+    def read(self, piece: Piece) -> list[Any]:
         # The 16x256b shape gives each lane the elements that it would hold of a Hopper MMA.
-        return ptx(
+        words = ptx(
             f"tcgen05.ld.sync.aligned.16x256b.x{piece.width // 8}.b32"
             f" {registers(0, piece.registers)}, [${piece.registers}];",
             self.address + piece.row * LANE + piece.column,
-            returns=[Float32] * piece.registers,
+            returns=[Float32 if self.spec.acc_dtype == torch.float32 else Int32] * piece.registers,
         )
+        if self.spec.acc_dtype != torch.float16:
+            return words
+        widen = "cvt.f32.f16 $0, $1;"  # A float16 has a word to itself, and is its lower half.
+        return [ptx(widen, Int16(word), returns=[Float32], pure=True)[0] for word in words]

@@ -9,6 +9,7 @@ from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
 from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
 from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
+from bwkernels.gemm.parts.work import Place
 from bwkernels.gemm.sm90.mma import consumer_warps
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from bwkernels.schedulers import AtomicScheduler, Scheduler, StaticScheduler
@@ -57,7 +58,7 @@ def _allocate(plan: Plan) -> tuple[Shared, cute.Pointer | None]:
 
 def _init_barriers(spec: Sm90Spec, shared: Shared, turns: cute.Pointer | None) -> None:
     # A slot is released by each warp that multiplied from it, in each CTA that its loads reach.
-    releases = 4 * spec.groups_per_tile * spec.readers_per_slot
+    releases = 4 * spec.groups_per_tile * Place.here(spec).readers()
     shared.init(releases, tile_readers=spec.cluster_size * (spec.epilogue_warps + 1))
     if turns is not None:
         sync.mbarrier_init(turns, 4)
