@@ -2,7 +2,7 @@
 
 A power-limited chip drifts by tens of percent, so contestants timed one after the other cannot be
 compared. Here each is captured as a CUDA graph of back-to-back calls on inputs that rotate through
-more than twice the L2 cache, and the graphs are replayed in shuffled rounds.
+16 times the L2 cache, and the graphs are replayed in shuffled rounds.
 
     inputs = rotation(lambda: (torch.randn(4096, 4096, device="cuda"),), l2_bytes)
     timings = race({"exp": torch.exp, "sin": torch.sin}, inputs)
@@ -24,7 +24,10 @@ Function = Callable[..., object]
 
 DEFAULT_SECONDS = 0.7
 
-_MOST_INPUT_SETS = 2048  # Bounds the size of a graph; reached only below 50 kB of inputs.
+# Twice the L2 is too little for a kernel that loads with an evict-first policy: some of its other
+# data then survives a whole lap, which made decode shapes look up to 10% faster on an H100.
+_L2_LAPS = 16
+_MOST_INPUT_SETS = 2048  # Bounds the size of a graph; reached only below 400 kB of inputs.
 _FEWEST_CALLS = 4
 _SHORTEST_GRAPH = 2e-3  # Seconds. Starting a graph takes microseconds, which must not count.
 _SHORTEST_TURN = 0.25  # Seconds of unbroken work in which the clock settles at the power limit.
@@ -53,7 +56,7 @@ def rotation(make_inputs: Callable[[], Inputs], l2_bytes: int) -> list[Inputs]:
     """Enough sets of inputs that a call never finds its own in the L2 cache."""
     first = make_inputs()
     size = max(1, sum(tensor.nbytes for tensor in first))
-    count = min(2 * l2_bytes // size + 1, _MOST_INPUT_SETS)
+    count = min(_L2_LAPS * l2_bytes // size + 1, _MOST_INPUT_SETS)
     return [first, *(make_inputs() for _ in range(count - 1))]
 
 

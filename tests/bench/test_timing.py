@@ -59,8 +59,8 @@ def test_a_race_gives_the_time_of_one_call_within_its_budget(monkeypatch, sustai
         assert [x for _, x in graph] == [0, 1, 2] * (len(graph) // 3)
 
 
-@pytest.mark.parametrize(("elements", "sets"), [(100, 21), (1000, 3), (5000, 1)])
-def test_inputs_fill_more_than_twice_the_cache(elements, sets):
+@pytest.mark.parametrize(("elements", "sets"), [(100, 161), (1000, 17), (50000, 1)])
+def test_inputs_fill_the_cache_many_times_over(elements, sets):
     inputs = timing.rotation(lambda: (torch.empty(elements, dtype=torch.uint8),), l2_bytes=1000)
     assert len({tensor.data_ptr() for (tensor,) in inputs}) == sets
 
