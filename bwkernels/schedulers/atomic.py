@@ -35,7 +35,7 @@ class AtomicScheduler:
         *,
         on_demand: bool = False,
     ) -> "AtomicScheduler":
-        mailbox = Mailbox.allocate(smem, cluster_size, on_demand)
+        mailbox = Mailbox.allocate(smem, cluster_size, on_demand, async_proxy=False)
         return cls(mailbox, Int64(counter), Int32(tile_count))
 
     def init(self, reader_warps: int) -> None:

@@ -26,7 +26,7 @@ class ClcScheduler:
     def allocate(
         cls, smem: SmemAllocator, cluster_size: int = 1, *, on_demand: bool = False
     ) -> "ClcScheduler":
-        return cls(Mailbox.allocate(smem, cluster_size, on_demand))
+        return cls(Mailbox.allocate(smem, cluster_size, on_demand, async_proxy=True))
 
     def init(self, reader_warps: int) -> None:
         self.mailbox.init(reader_warps)

@@ -31,12 +31,16 @@ class Mailbox:
     demand: cute.Pointer
     cluster_size: Constexpr[int]
     on_demand: Constexpr[bool]
+    async_proxy: Constexpr[bool]  # Whether messages are written through it.
 
     @classmethod
-    def allocate(cls, smem: SmemAllocator, cluster_size: int, on_demand: bool) -> "Mailbox":
+    def allocate(
+        cls, smem: SmemAllocator, cluster_size: int, on_demand: bool, *, async_proxy: bool
+    ) -> "Mailbox":
         messages = smem.allocate_array(Int64, 2 * _DEPTH, byte_alignment=MESSAGE_BYTES)
         demand = smem.allocate_array(Int64, 1, byte_alignment=8)
-        return cls(sync.Ring.allocate(smem, _DEPTH), messages, demand, cluster_size, on_demand)
+        ring = sync.Ring.allocate(smem, _DEPTH)
+        return cls(ring, messages, demand, cluster_size, on_demand, async_proxy)
 
     def init(self, reader_warps: int) -> None:
         # The serving warp reads each message too, to learn when to stop.
@@ -71,9 +75,9 @@ class Sender:
     def next(self) -> Iterator[sync.Slot]:
         """Wait for a slot that every warp of the cluster has finished reading."""
         with self.cursor.next() as slot:
-            # Their reads come before the overwrite, which may go through the async proxy.
-            sync.fence_acquire_shared()
-            sync.fence_proxy_async_acquire()
+            sync.fence_acquire_shared()  # Their reads come before the overwrite.
+            if self.mailbox.async_proxy:
+                sync.fence_proxy_async_acquire()
             yield slot
 
     def expect_in_every_cta(self, slot: sync.Slot) -> None:
@@ -108,7 +112,10 @@ class Reader:
             # One lane frees the slot, once all have read it and their reads are ordered before
             # the next message.
             sync.sync_warp()
-            sync.fence_proxy_async_release()
+            if self.mailbox.async_proxy:
+                sync.fence_proxy_async_release()
+            else:
+                sync.fence_release_shared()
             sync.mbarrier_arrive(slot.empty, order="relaxed", rank=0, when=sync.elect_one())
 
     def ask_for_next(self) -> None:
