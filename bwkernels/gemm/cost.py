@@ -73,8 +73,16 @@ HOPPER = Figures(
     stream_rate=24.8e3,
     blend=4.71,
 )
-# No Blackwell was timed. Its tensor cores do twice the work in a clock; the rest is Hopper's.
-BLACKWELL = dataclasses.replace(HOPPER, steps=2 * HOPPER.steps, sustained=2 * HOPPER.sustained)
+# No Blackwell was timed. Its tensor cores do twice the work in a clock. The feed is scaled so that
+# the model agrees with the tiles that others have published for a B200; the rest is Hopper's.
+BLACKWELL = dataclasses.replace(
+    HOPPER,
+    steps=2 * HOPPER.steps,
+    sustained=2 * HOPPER.sustained,
+    feed=1.5 * HOPPER.feed,
+    l2=1.3 * HOPPER.l2,
+    exposed=2 * HOPPER.exposed,
+)
 
 
 class _Costs(NamedTuple):

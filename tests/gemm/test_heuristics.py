@@ -1,0 +1,129 @@
+"""What the library chooses, and which configurations it refuses. Nothing here compiles."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+
+import bwkernels
+from bwkernels import GemmConfig
+from bwkernels.gemm.heuristics import default_configs
+from tests.support import ARCHS, BLACKWELL, HOPPER
+
+
+def explain(arch, m=4096, n=4096, k=4096, **options):
+    a, w = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+    return bwkernels.explain(a, w.t(), arch=arch, **options)
+
+
+def random_shapes(count):
+    generator = random.Random(0)
+    sizes = (round(2 ** generator.uniform(0, 16)) for _ in range(3 * count))
+    return list(zip(sizes, sizes, sizes, strict=True))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_plain_calls_choose_among_at_most_40_kernels(arch):
+    listed = {explain(arch, config=config)._spec for config in default_configs(arch)}
+    chosen = {explain(arch, m, n + 1, 8 * k)._spec for m, n, k in random_shapes(300) if m > 1}
+    assert len(listed) <= 40
+    assert len(chosen) > 10
+    assert chosen <= listed
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_plans_config_is_complete_and_reproduces_it(arch):
+    for shape in random_shapes(40):
+        plan = explain(arch, *shape)
+        assert None not in dataclasses.astuple(plan.config)
+        assert explain(arch, *shape, config=plan.config) == plan
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_demands_hold_for_every_shape(arch):
+    for shape in random_shapes(40):
+        paired = explain(arch, *shape, use_2cta=True).config
+        assert paired.use_2cta and math.prod(paired.cluster) % 2 == 0
+        assert explain(arch, *shape, use_2cta=False).config.cluster == (1, 1)
+        invariant = explain(arch, *shape, batch_invariant=True).config
+        assert invariant.split_k == 1 and not invariant.stream_k
+        limited = explain(arch, *shape, max_sms=3).config
+        assert limited.scheduler == "static"
+        assert math.prod(limited.cluster) * limited.split_k <= 3
+
+
+def test_blackwell_defaults_follow_the_published_configurations():
+    assert explain(BLACKWELL, config=GemmConfig(tile=(256, 256, 64))).config.stages == 6
+    large = explain(BLACKWELL, 16384, 16384, 16384).config
+    assert (large.tile, large.stages, large.scheduler) == ((512, 256, 64), 4, "dynamic")
+    assert explain(BLACKWELL, 8192, 8192, 1024).config.tile == (256, 256, 64)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_few_rows_swap_the_operands_and_few_tiles_split_k(arch):
+    config = explain(arch, 8, 256, 7168).config
+    assert config.swap_ab and config.split_k > 1
+
+
+def test_every_n_that_the_hardware_allows_is_accepted():
+    for m, two, step in ((256, True, 16), (128, True, 16), (128, False, 8), (64, False, 8)):
+        for n in range(step, 257, step):
+            config = explain(BLACKWELL, use_2cta=two, config=GemmConfig(tile=(m, n, 64))).config
+            assert config.tile == (m, n, 64) and config.stages >= 4
+
+
+@pytest.mark.parametrize(
+    ("arch", "fields", "options", "reason"),
+    [
+        (BLACKWELL, {"cluster": (1, 2)}, {"use_2cta": True}, "no pair"),
+        (BLACKWELL, {"tile": (256, 256, 64), "cluster": (3, 1)}, {}, "no pair"),
+        (BLACKWELL, {"tile": (256, 256, 64), "stages": 8}, {}, "shared memory.*at most 6 stages"),
+        (BLACKWELL, {"tile": (1024, 256, 64)}, {}, "tensor memory"),
+        (BLACKWELL, {"tile": (256, 24, 64)}, {}, "multiple of 16"),
+        (BLACKWELL, {"tile": (256, 256, 64)}, {"use_2cta": False}, "m must be"),
+        (BLACKWELL, {"tile": (128, 128, 24)}, {}, "k must be"),
+        (BLACKWELL, {"cluster": (4, 2), "split_k": 2}, {}, "at most 8"),
+        (BLACKWELL, {"weight_stationary": True}, {"use_2cta": True}, "contradicts"),
+        (BLACKWELL, {"scheduler": "dynamic"}, {"max_sms": 8}, "max_sms needs"),
+        (BLACKWELL, {"pingpong": True}, {}, "sm_90a only"),
+        (BLACKWELL, {"use_2cta": False}, {"use_2cta": True}, "contradicts"),
+        (HOPPER, {"cluster": (1, 1)}, {"use_2cta": True}, "no pair"),
+        (HOPPER, {"tile": (256, 256, 64)}, {}, "registers"),
+        (HOPPER, {"tile": (128, 256, 64), "stages": 5}, {}, "shared memory"),
+        (HOPPER, {"stream_k": True}, {"batch_invariant": True}, "contradicts"),
+        (HOPPER, {"stream_k": True, "scheduler": "dynamic"}, {}, "needs scheduler"),
+        (HOPPER, {}, {"use_2cta": True, "max_sms": 1}, "less than one cluster"),
+        ("sm_80", {}, {}, "arch must be"),
+    ],
+)
+def test_a_configuration_that_cannot_work_says_why(arch, fields, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        explain(arch, config=GemmConfig(**fields), **options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"tile": (128, 128)}, ValueError),
+        ({"tile": (128, 128, 64.0)}, TypeError),
+        ({"cluster": 2}, TypeError),
+        ({"cluster": (0, 1)}, ValueError),
+        ({"swizzle": 0}, ValueError),
+        ({"split_k": True}, TypeError),
+        ({"scheduler": "clc"}, ValueError),
+        ({"swap_ab": 1}, TypeError),
+        ({"acc_dtype": "float32"}, TypeError),
+    ],
+)
+def test_a_bad_field_is_named(fields, error):
+    with pytest.raises(error, match=next(iter(fields))):
+        GemmConfig(**fields)
+
+
+def test_a_config_is_frozen_and_hashable():
+    config = GemmConfig(tile=[128, 128, 64])
+    assert {config: 1}[GemmConfig(tile=(128, 128, 64))] == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.stages = 2
