@@ -17,7 +17,7 @@ def widen(word: Int32, source: Element, target: Element) -> tuple[Int32, Int32]:
     if source == torch.int8:
         convert = _int8_to_float16 if target == torch.float16 else _int8_to_bfloat16
         return convert(word, 0), convert(word, 1)
-    convert = {torch.float8_e4m3fn: _e4m3_to_float16, torch.float8_e5m2: _e5m2_to_float16}[source]
+    convert = _e4m3_to_float16 if source == torch.float8_e4m3fn else _e5m2_to_float16
     low, high = convert(word, 0), convert(word, 1)
     return (low, high) if target == torch.float16 else (_to_bfloat16(low), _to_bfloat16(high))
 

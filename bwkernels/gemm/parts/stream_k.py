@@ -33,9 +33,12 @@ class StreamK:
 
     @classmethod
     def build(cls, sizes: Any) -> "StreamK":
-        counts = map(Int32, (sizes.whole_tiles, sizes.clusters, sizes.stream_blocks))
         return cls(
-            *counts, Divisor.of(Int32(sizes.k_blocks)), Divisor.of(Int32(sizes.stream_share))
+            Int32(sizes.whole_tiles),
+            Int32(sizes.clusters),
+            Int32(sizes.stream_blocks),
+            Divisor.of(Int32(sizes.k_blocks)),
+            Divisor.of(Int32(sizes.stream_share)),
         )
 
     def segment(self, unit: Int32) -> tuple[Int32, Int32, Int32]:

@@ -19,11 +19,12 @@ _MAX_HELD = {1: 208, 2: 208, 3: 128}
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_INTEGERS = (torch.int8, torch.uint8)
 _PAIRS: frozenset[tuple[Element, Element]] = frozenset(
     (
         *((dtype, dtype) for dtype in (*_HALVES, torch.float32)),
-        *product(FP8, repeat=2),
-        *product((torch.int8, torch.uint8), repeat=2),
+        *product(FP8, FP8),
+        *product(_INTEGERS, _INTEGERS),
         *product((*FP8, torch.int8), _HALVES),
     )
 )
