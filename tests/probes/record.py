@@ -66,7 +66,7 @@ def ask_each(probes, ask, start):
     replaced. That calls `start` first.
     """
     remaining, context = list(probes), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.probes.record", "tvm_ffi"])
+    context.set_forkserver_preload(["tests.probes.record"])  # Importing tvm_ffi would start CUDA.
     while remaining:
         with context.Pool(1) as pool:
             pool.apply_async(start).get(_SECONDS_TO_START)
