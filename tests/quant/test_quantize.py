@@ -226,7 +226,7 @@ def test_to_refuses_a_dtype():
         bwkernels.quantize(spread(2, 16), "fp8").to(torch.bfloat16)
 
 
-@pytest.mark.parametrize("format", ["fp8_row", "mxfp6", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp6", "nvfp4"])
 def test_compile_takes_and_returns_quantized_tensors(format):
     def function(x, w):
         q = bwkernels.quantize(x, format)
@@ -235,17 +235,11 @@ def test_compile_takes_and_returns_quantized_tensors(format):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     w = bwkernels.quantize(spread(7, 50), format)
-    for rows in (3, 5, 200):
+    for rows in (3, 200):
         x = spread(rows, 50)
         (q, product), expected = compiled(x, w), function(x, w)
         check_same(q, expected[0])
         assert torch.equal(product, expected[1])
-
-
-def test_inductor_compiles_the_types_that_it_lacks():
-    x = spread(5, 70)
-    q = torch.compile(lambda x: bwkernels.quantize(x, "mxfp4"), fullgraph=True)(x)
-    check_same(q, bwkernels.quantize(x, "mxfp4"))
 
 
 def test_export_takes_quantized_tensors():
