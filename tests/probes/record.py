@@ -7,7 +7,6 @@ python -m tests.probes.record --precompile sm_90a    # First, if that machine ha
 import argparse
 import base64
 import datetime
-import importlib
 import json
 import lzma
 import multiprocessing
@@ -80,8 +79,8 @@ def ask_each(probes, ask, start):
 
 
 def _start_gpu():
-    importlib.import_module("tvm_ffi")
-    torch.full((16,), 1, dtype=torch.uint8, device="cuda").cpu()
+    """A probe that cannot hang pays for starting CUDA and for everything that loads lazily."""
+    _ask_gpu(probes_for(gpu(0).arch)["lanes"])
 
 
 def _ask_gpu(probe):
