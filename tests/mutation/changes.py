@@ -33,8 +33,8 @@ def operand(position, computation):
     return change
 
 
-def plus(amount):
-    return operand(-1, f"add.s32 mutant_r, {{}}, {amount};")
+def plus(amount, position=-1):
+    return operand(position, f"add.s32 mutant_r, {{}}, {amount};")
 
 
 def only_where(comparison, left, right):
@@ -57,11 +57,12 @@ def _one_more_pending(instruction):
     return str(replace(instruction, operands=[str(int(instruction.operands[0]) + 1)]))
 
 
-def _masks(position):
-    fewer = "sub.u16 mutant_h, {}, 1; and.b16 mutant_h, mutant_h, {};"
+def _masks(position, bits=16):
+    mask = "mutant_h" if bits == 16 else "mutant_r"
+    fewer = f"sub.u{bits} {mask}, {{}}, 1; and.b{bits} {mask}, {mask}, {{}};"
     everyone = (
-        "mov.u32 mutant_r, %cluster_nctarank; shl.b32 mutant_r, 1, mutant_r;"
-        "sub.u32 mutant_r, mutant_r, 1; cvt.u16.u32 mutant_h, mutant_r;"
+        "mov.u32 mutant_s, %cluster_nctarank; shl.b32 mutant_s, 1, mutant_s;"
+        f"sub.u32 mutant_s, mutant_s, 1; cvt.u{bits}.u32 {mask}, mutant_s;"
     )
     return {"mask less a CTA": operand(position, fewer), "mask of all": operand(position, everyone)}
 
@@ -77,7 +78,8 @@ _CHANGES = {
     r"mbarrier\.init": {"count + 1": plus(1), "count - 1": plus(-1)},
     r"mbarrier\.try_wait": {"other parity": operand(-1, "xor.b32 mutant_r, {}, 1;")},
     r"mbarrier\.arrive|tcgen05\.commit": {"doubled": doubled},
-    r"mbarrier.*expect_tx": {"bytes + 16": plus(16), "bytes - 16": plus(-16)},
+    r"mbarrier\.arrive\.expect_tx": {"bytes + 16": plus(16, 2), "bytes - 16": plus(-16, 2)},
+    r"mbarrier\.arrive.*multicast": _masks(-1, bits=32),
     r"mbarrier.*\.cluster\.": {"CTA scope": cta_scope},
     r"mbarrier\.arrive.*shared::cluster": {
         "to its own CTA": to_own_cta(1),

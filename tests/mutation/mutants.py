@@ -6,10 +6,12 @@
 import re
 import sys
 from collections import defaultdict
+from itertools import takewhile
 
 from tests.mutation.changes import changes_for
 from tests.mutation.sites import instructions, rewritten
 from tests.mutation.subjects import SEEDS, SUBJECTS
+from tests.support import HOPPER
 
 _QUALIFIERS = re.compile(
     r"\.(parity|sync|aligned|relaxed|b\d+|u32|v4|\dd|tile|global|gpu|cta|cluster|weak"
@@ -17,12 +19,21 @@ _QUALIFIERS = re.compile(
 )
 
 
-def _use(instruction, earlier, last_tcgen05):
-    """Numbers the copies of a line that serve different ends. Unrolled ones stay together."""
+# Each type of operand uses these in its own way, so each gets mutants of its own.
+_BY_TYPE = re.compile(r"wgmma|tcgen05\.commit|cp\.async\.bulk\.tensor")
+
+
+def _use(instruction, earlier, preceding):
+    """Numbers the copies of a line that serve different ends. Unrolled ones stay together.
+
+    `earlier` holds the line's other copies so far, and `preceding` all instructions so far.
+    """
     if instruction.function == "meet_cluster":  # Once at each end of a kernel.
         return len(earlier)
-    if instruction.opcode.startswith("tcgen05.commit"):  # For a slot, or for a whole tile.
-        return int(not last_tcgen05.startswith("tcgen05.mma"))
+    if instruction.opcode.startswith("tcgen05.commit"):  # By what its thread has just issued.
+        since = takewhile(lambda i: not i.opcode.startswith("elect"), reversed(preceding))
+        issued = [i.opcode for i in since if i.opcode.startswith("tcgen05")]
+        return bool(issued) + sum("commit" in opcode for opcode in issued)
     for pattern, position in ((r"mbarrier\.init", 1), (r"cp\.async.*multicast", 3)):
         if re.match(pattern, instruction.opcode):  # By the register with the count or the mask.
             alike = [copy for copy in (*earlier, instruction) if copy.opcode == instruction.opcode]
@@ -31,15 +42,16 @@ def _use(instruction, earlier, last_tcgen05):
     return 0
 
 
-def _sites(ptx):
+def _sites(subject):
     """Copies of instructions by file, function and short opcode, then by line and use."""
-    sites, by_line, last_tcgen05 = defaultdict(list), defaultdict(list), ""
-    for i in instructions(ptx):
+    sites, by_line, program = defaultdict(list), defaultdict(list), instructions(subject.ptx)
+    for position, i in enumerate(program):
         if changes_for(i.opcode):
             place = f"{i.file.removeprefix('gemm/')} {i.function} {_QUALIFIERS.sub('', i.opcode)}"
-            sites[place, i.line, _use(i, by_line[place, i.line], last_tcgen05)].append(i)
+            if _BY_TYPE.match(i.opcode) or i.function == "_load_slot":
+                place += f" ({subject.inputs.__name__})"
+            sites[place, i.line, _use(i, by_line[place, i.line], program[:position])].append(i)
             by_line[place, i.line].append(i)
-        last_tcgen05 = i.opcode if i.opcode.startswith("tcgen05") else last_tcgen05
     return sites
 
 
@@ -48,8 +60,10 @@ def mutants(arch):
 
     A name holds no line number. Like sites of one function are numbered in the source's order.
     """
-    subjects = [subject for subject in SUBJECTS.values() if subject.arch == arch]
-    sites = {subject: _sites(subject.ptx) for subject in subjects}
+    subjects = [
+        subject for subject in SUBJECTS.values() if (subject.arch == HOPPER) == (arch == HOPPER)
+    ]
+    sites = {subject: _sites(subject) for subject in subjects}
     keys, found = sorted({key for each in sites.values() for key in each}), defaultdict(list)
     for key in keys:
         alike = [other for other in keys if other[0] == key[0]]
@@ -61,9 +75,10 @@ def mutants(arch):
     return found
 
 
-def first_finding(variants, seeds=SEEDS):
-    for seed in seeds:
-        for subject, copies, change in variants:
+def first_finding(variants):
+    """Few findings depend on the schedule, so only the first subject gets more than one."""
+    for seed in SEEDS:
+        for subject, copies, change in variants[: 1 if seed else None]:
             if finding := subject.finding(rewritten(subject.ptx, copies, change), [seed]):
                 return finding
     return None

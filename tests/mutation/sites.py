@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
+import bwkernels
+
+PACKAGE = Path(bwkernels.__file__).parent
 _INSTRUCTION = re.compile(r"\s*(@!?%\w+ )?\s*([a-z][\w.:]*)\s*([^;]*);\s*$")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
 _TEMPORARIES = ".reg .pred mutant_p; .reg .b16 mutant_h; .reg .b32 mutant_r, mutant_s;"
@@ -33,8 +36,9 @@ def instructions(ptx):
         if "inline asm" in text:
             inline = "begin" in text
         elif (location := re.match(r"\s*\.loc\s+(\d+) (\d+)", text)) and not inline:
-            path, line = files[location[1]], int(location[2])
-            origin = path.rpartition("bwkernels/")[2], _function_at(path, line), line
+            # A cached kernel may have been compiled from the same sources in another folder.
+            file, line = files[location[1]].rpartition("bwkernels/")[2], int(location[2])
+            origin = file, _function_at(PACKAGE / file, line), line
         elif origin and (parts := _INSTRUCTION.match(text)):
             operands = tuple(_OPERAND.findall(parts[3]))
             found.append(Instruction(index, *origin, parts[1] or "", parts[2], operands))
@@ -42,8 +46,12 @@ def instructions(ptx):
 
 
 def find(ptx, function, opcode):
-    """The instructions of a Python function whose opcodes match a pattern. There must be some."""
-    found = [i for i in instructions(ptx) if i.function == function and re.match(opcode, i.opcode)]
+    """The instructions of a Python function (of any, if None) whose opcodes match a pattern."""
+    found = [
+        i
+        for i in instructions(ptx)
+        if function in (None, i.function) and re.match(opcode, i.opcode)
+    ]
     assert found, f"{function} has no {opcode}"
     return found
 
@@ -64,7 +72,7 @@ def _function_at(path, line):
 
 @cache
 def _functions(path):
-    if not Path(path).is_file():
+    if not path.is_file():
         return []
-    nodes = ast.walk(ast.parse(Path(path).read_text()))
+    nodes = ast.walk(ast.parse(path.read_text()))
     return [(n.name, n.lineno, n.end_lineno) for n in nodes if isinstance(n, ast.FunctionDef)]

@@ -11,15 +11,33 @@ import bwkernels
 from bwkernels.emulator import KernelFault
 from bwkernels.runtime import targets
 from bwkernels.runtime.device import flagship
-from tests.support import BLACKWELL, HOPPER, exact_product, operands
+from tests.support import BLACKWELL, HOPPER, exact_product, integers, operands
 
 SEEDS = range(3)
+RUBIN = "sm_107a"
 
 
-def plain_inputs(m, n, k):
+def bf16(m, n, k):
     """`a`, `b` and their exact product. Other types of operand need a function like this."""
     a, b = operands(m, n, k)
     return a, b, exact_product(a, b).to(a.dtype)
+
+
+def fp8(m, n, k):
+    a, b = operands(m, n, k, dtype=torch.float8_e4m3fn)
+    return a, b, exact_product(a, b).bfloat16()
+
+
+def int8_weights(m, n, k):
+    a, weight = integers(m, k), integers(n, k)
+    weight[:, 0] = 127  # Makes every scale 1.
+    return a, bwkernels.quantize(weight, "int8_row").t(), exact_product(a, weight.t()).bfloat16()
+
+
+def mxfp8(m, n, k):
+    a, weight = integers(m, k), integers(n, k)
+    qa, qw = (bwkernels.quantize(x, "mxfp8") for x in (a, weight))
+    return qa, qw.t(), exact_product(a, weight.t()).bfloat16()
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +47,7 @@ class Subject:
     sm_count: int
     config: bwkernels.GemmConfig
     free_sms: int | None = None  # Fewer than `sm_count` where another process holds the rest.
-    inputs: Callable = plain_inputs
+    inputs: Callable = bf16
 
     @cached_property
     def problem(self):
@@ -71,17 +89,16 @@ class Subject:
         return torch.equal(out, expected) and not counters.any()
 
 
-def subject(
-    arch, shape, sm_count, tile, cluster=(1, 1), free_sms=None, inputs=plain_inputs, **fields
-):
+def subject(arch, shape, sm_count, tile, cluster=(1, 1), free_sms=None, inputs=bf16, **fields):
     fields = {"stages": 2, "swap_ab": False, "split_k": 1, "scheduler": "static"} | fields
-    if arch == BLACKWELL:
+    if arch != HOPPER:
         fields.setdefault("use_2cta", False)
     config = bwkernels.GemmConfig(tile=tile, cluster=cluster, **fields)
     return Subject(arch, shape, sm_count, config, free_sms, inputs)
 
 
 _PAIR, _DYNAMIC, _STREAM_K = {"use_2cta": True}, {"scheduler": "dynamic"}, {"stream_k": True}
+_WEIGHTS = {"inputs": int8_weights, "swap_ab": True}
 
 # A mutant is tried in this order. An N that is no multiple of 8 takes the lanes' store path.
 SUBJECTS = {
@@ -89,10 +106,17 @@ SUBJECTS = {
     "single": subject(BLACKWELL, (64, 61, 48), 1, (64, 16, 16), **_DYNAMIC),
     "split": subject(BLACKWELL, (64, 48, 64), 2, (64, 16, 16), split_k=2),
     "multicast": subject(BLACKWELL, (256, 64, 48), 8, (128, 32, 16), (4, 2), **_PAIR),
+    "scaled": subject(BLACKWELL, (512, 128, 384), 8, (256, 64, 128), (4, 2), inputs=mxfp8, **_PAIR),
+    "converted": subject(BLACKWELL, (32, 256, 160), 8, (128, 16, 32), (4, 2), **_WEIGHTS, **_PAIR),
+    "rubin": subject(
+        RUBIN, (32, 192, 128), 4, (64, 16, 32), (1, 2), split_k=2, **_WEIGHTS, **_DYNAMIC
+    ),
     "hopper pair": subject(HOPPER, (128, 80, 48), 2, (64, 16, 16), (2, 1), **_DYNAMIC),
     "ping-pong": subject(HOPPER, (64, 125, 48), 2, (64, 16, 16), pingpong=True, **_DYNAMIC),
     "hopper split": subject(HOPPER, (64, 48, 64), 2, (64, 16, 16), split_k=2),
     "hopper multicast": subject(HOPPER, (128, 64, 32), 4, (64, 16, 16), (2, 2)),
     "stream-K": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), **_STREAM_K),
     "stream-K in turn": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), free_sms=1, **_STREAM_K),
+    "promoting": subject(HOPPER, (64, 32, 768), 1, (64, 16, 256), inputs=fp8),
+    "widening": subject(HOPPER, (32, 64, 192), 1, (64, 16, 64), **_WEIGHTS),
 }

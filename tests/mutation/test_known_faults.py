@@ -51,7 +51,7 @@ def test_k1_slot_released_before_it_is_read():
 
 def test_k1_reader_left_out_of_the_count():
     empty = [i for i in find(PAIR.ptx, "init", r"mbarrier\.init") if "mailbox" in i.file][1:4:2]
-    check(PAIR, rewritten(PAIR.ptx, empty, plus(-1)), "^race|too many arrivals")
+    check(PAIR, rewritten(PAIR.ptx, empty, plus(-1)), "^race|^deadlock|too many arrivals")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_k8_remote_arrive_with_cta_scope():
 
 @pytest.mark.parametrize(
     ("kernel", "function"),
-    [(PAIR, "epilogue_warps"), (HOPPER_PAIR, "_multiply_tile")],
+    [(PAIR, "epilogue_warps"), (HOPPER_PAIR, "release")],
     ids=[BLACKWELL, HOPPER],
 )
 def test_k9_idle_half_of_a_pair_stays_away(kernel, function):
@@ -227,7 +227,7 @@ def test_k14_wrong_accumulator_layout(kernel, warp_bit, shift):
     "edit",
     [
         ("_load_slot", ARRIVE, operand(-1, "shr.u32 mutant_r, {}, 1;")),
-        ("load", r"cp\.async\.bulk\.tensor", to_own_cta(2)),
+        (None, r"cp\.async\.bulk.*cta_group::2", to_own_cta(2)),
         ("_init_barriers", r"mbarrier\.init", operand(-1, "min.u32 mutant_r, {}, 4;")),
     ],
     ids=["one CTA's bytes", "the peer signals itself", "one CTA's arrivals"],

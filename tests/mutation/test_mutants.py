@@ -2,15 +2,13 @@
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 
-import bwkernels
 from bwkernels.runtime.cache import source_files
 from tests.mutation.changes import changes_for
 from tests.mutation.mutants import first_finding, is_executed, mutants
-from tests.mutation.sites import instructions
+from tests.mutation.sites import PACKAGE, instructions
 from tests.mutation.subjects import SUBJECTS
 from tests.mutation.survivors import SURVIVORS
 from tests.support import ARCHS
@@ -57,7 +55,7 @@ def test_the_subjects_contain_every_call_that_synchronises():
 
 def _synchronising_calls():
     for path in source_files():
-        file = path.relative_to(Path(bwkernels.__file__).parent).as_posix()
+        file = path.relative_to(PACKAGE).as_posix()
         # Locations skip the wrappers in sync/. The padding copy has nothing but its first wait.
         if not file.startswith(("sync/", "gemm/pad/")):
             for node in ast.walk(ast.parse(path.read_text())):
