@@ -5,7 +5,7 @@ import torch
 
 import bwkernels
 from tests.gemm.blackwell_support import Operand, block_scaled, check_product, plain
-from tests.support import BLACKWELL
+from tests.support import BLACKWELL, exact_product, operands
 
 on_blackwell = pytest.mark.parametrize("target", [BLACKWELL], indirect=True)
 NVFP4 = {"scale_type": "e4m3", "block": 16}
@@ -48,6 +48,16 @@ def test_block_scales_follow_both_batch_dimensions(target):
     check_product(target, a, b, tile=(512, 192, 256), scheduler="static")
 
 
+def test_a_cta_that_loads_no_slice_keeps_its_phases(target):
+    """Eight rows of B cannot be cut in three, so one CTA loads them for the others."""
+    a, b = operands(192, 8, 256)
+    config = bwkernels.GemmConfig(tile=(64, 8, 16), cluster=(3, 1), stages=2)
+    for seed in range(4):
+        with target.seeded(seed):
+            result = bwkernels.gemm(target.put(a), target.put(b), config=config)
+        target.check_equal(result, exact_product(a, b))
+
+
 def weight(target, element, n, k):
     """With a scale for each row."""
     data, values = plain(target, element, n, k)
@@ -72,8 +82,8 @@ def test_8_bit_weights_reach_the_mma_through_tensor_memory(target, x, w, fields)
     # Some clusters take two tiles, and both rings wrap.
     (m, n, k), along_n = fields["tile"], fields.get("cluster", (1, 1))[1]
     k = (5 * k - 16) * fields.get("split_k", 1)
-    operands = plain(target, x, n * along_n - 4, k), weight(target, w, 2 * m + 8, k)
-    check_product(target, *operands, "tcgen05.st", "kind::f16", **fields)
+    x, w = plain(target, x, n * along_n - 4, k), weight(target, w, 2 * m + 8, k)
+    check_product(target, x, w, "tcgen05.st", "kind::f16", **fields)
 
 
 @pytest.mark.parametrize(
@@ -107,8 +117,8 @@ def test_later_chips_choose_and_run_their_own_kernels(target):
 @pytest.mark.parametrize("target", ["sm_107a"], indirect=True)
 def test_rubin_signals_several_ctas_with_one_arrive(target):
     """The scheduler arms every CTA, a converter frees A's suppliers, split-K frees its senders."""
-    operands = plain(target, "bf16", 24, 512), weight(target, "s8", 200, 512)
-    check_product(target, *operands, tile=(128, 16, 128), cluster=(1, 2), split_k=2)
+    x, w = plain(target, "bf16", 24, 512), weight(target, "s8", 200, 512)
+    check_product(target, x, w, tile=(128, 16, 128), cluster=(1, 2), split_k=2)
     lines = target.run.launches[-1].ptx.splitlines()
     arrives = [line for line in lines if "mbarrier.arrive" in line and "::32b" in line]
     assert ["expect_tx" in line for line in arrives].count(True) == 1 and len(arrives) == 3

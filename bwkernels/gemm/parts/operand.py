@@ -132,9 +132,10 @@ class Stages:
 
     def descriptor(self, stage: Int32, mode_bits: int, offset: Int32 | int = 0) -> "Descriptor":
         """Hopper and Blackwell differ only in `mode_bits`, the descriptor's upper 18."""
-        layout = self.layout
-        steps, strides = stage * (layout.stage_bytes >> 4), layout.descriptor_strides()
-        return Descriptor(layout, encode_descriptor(self.base + offset, steps, *strides, mode_bits))
+        leading, stride = self.layout.descriptor_strides()
+        steps = stage * (self.layout.stage_bytes >> 4)
+        start = encode_descriptor(self.base + offset, steps, leading, stride, mode_bits)
+        return Descriptor(self.layout, start)
 
 
 def encode_descriptor(

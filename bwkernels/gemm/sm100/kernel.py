@@ -47,7 +47,8 @@ def bwkernels_sm100(plan: Plan) -> None:
     if warp < spec.epilogue_warps:
         epilogue_warps(plan, shared, accumulators, tmem, warp)
     elif warp < mma:
-        if const_expr(converted is not None):
+        if const_expr(spec.converter_warps > 0):
+            assert converted is not None
             converter_warps(plan, shared, converted, tmem, warp - spec.epilogue_warps)
     elif warp == load:
         load_warp(plan, shared)
