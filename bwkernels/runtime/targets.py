@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from bwkernels import emulator
-from bwkernels.runtime import cache, counters, cudart
+from bwkernels.runtime import cache, counters, cudart, ffi
 from bwkernels.runtime.compiler import FUNCTION_NAME, Recipe
 from bwkernels.runtime.device import Device, flagship, gpu
 
@@ -72,10 +71,10 @@ class Gpu:
 
         def launch(arguments: Sequence[Any], memory: Sequence[torch.Tensor | None]) -> None:
             if current_device() == index:
-                function(current_stream(index), *arguments)
+                function(current_stream(index), arguments)
             else:
                 with torch.cuda.device(index):
-                    function(current_stream(index), *arguments)
+                    function(current_stream(index), arguments)
 
         return launch
 
@@ -119,14 +118,9 @@ class CacheOnly:
 
 
 @functools.cache
-def _loaded(recipe: Recipe) -> Callable[..., None]:
-    import tvm_ffi
-
+def _loaded(recipe: Recipe) -> ffi.Function:
     cudart.library()
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(cache.fetch(recipe).library)
-        file.flush()
-        return tvm_ffi.load_module(file.name)[FUNCTION_NAME]
+    return ffi.Function(cache.fetch(recipe).library, FUNCTION_NAME)
 
 
 @functools.cache
