@@ -67,7 +67,12 @@ def tuning_key(problem: Problem) -> str:
     )
     layout = "tn"[types.a_k_major] + "nt"[types.b_k_major] + "tn"[types.out_n_major]
     sizes = f"{problem.batch_count}x{problem.m}x{problem.n}x{problem.k}"
-    return " ".join((sizes, layout, *dtypes))
+    words = [sizes, layout, *dtypes]
+    if types.block_scale:
+        words.append(f"{types.block_scale.element}/{types.block_scale.block}")
+    if types.fusion and (types.fusion.a_scale or types.fusion.b_scale):
+        words.append(f"{types.fusion.a_scale}/{types.fusion.b_scale}")
+    return " ".join(words)
 
 
 def _demands(problem: Problem, device: Device, request: Request) -> Demands:
