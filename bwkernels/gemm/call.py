@@ -68,6 +68,8 @@ class Call(EmptyCall):
         self._counts = self._partials > 0 or (spec.dynamic and spec.arch == "sm_90a")
         self._spans = _spans(request)
         self._is_quantized = any(isinstance(x, QuantizedTensor) for x in request[:2])
+        self._like_a = type(request.a) is torch.Tensor and request.a.dtype == result.dtype
+        self._like_a &= result.dim() > 0
         self._launch = target.launcher(spec)
 
     def __call__(
@@ -80,11 +82,13 @@ class Call(EmptyCall):
         beta: float,
         out: _Maybe,
     ) -> torch.Tensor:
-        if out is None:
+        if out is None and self._like_a:
+            out = a.new_empty(*self.shape)  # A microsecond less than the general way.
+        elif out is None:
             out = torch.empty_strided(
                 self.shape, self._strides, dtype=self.dtype, device=self._device
             )
-        elif self._spans:
+        elif self._spans and (self._is_quantized or self._may_overlap(out, a, b, bias, c)):
             self._check_overlap(out, named_tensors(a=a, b=b, bias=bias, c=c))
         scales: tuple[_Maybe, ...] = ()
         if self._is_quantized:
@@ -125,6 +129,13 @@ class Call(EmptyCall):
             return data, scales, None
         copy = self.copies.get(name)
         return data, tensor_scale, scales if copy is None else copy(scales, self._target)
+
+    def _may_overlap(self, out: torch.Tensor, *inputs: _Maybe) -> bool:
+        start, spans = out.data_ptr(), self._spans
+        for name, tensor in zip(("a", "b", "bias", "c"), inputs, strict=False):
+            if tensor is not None and -spans["out"] < start - tensor.data_ptr() < spans[name]:
+                return True
+        return False
 
     def _check_overlap(self, out: torch.Tensor, inputs: dict[str, torch.Tensor]) -> None:
         start = out.data_ptr()
