@@ -65,7 +65,7 @@ def ask_each(probes, ask, start):
     replaced. That calls `start` first.
     """
     remaining, context = list(probes), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.probes.record"])  # Importing tvm_ffi would start CUDA.
+    context.set_forkserver_preload(["tests.probes.catalogue"])  # Not tvm_ffi: it starts CUDA.
     while remaining:
         with context.Pool(1) as pool:
             pool.apply_async(start).get(_SECONDS_TO_START)

@@ -73,8 +73,8 @@ def _to_float(d: Decoder, target: str, source: str) -> Function:
     finite, flushes = bool(d.take("satfinite")), d.take("ftz")
     limit = {"sat": saturate, "relu": relu, "": None}[d.take("sat", "relu")]
     read = _integer_reader(source) if _is_integer(source) else partial(floats.decode, name=source)
-    if (target, source, rounding) == ("bf16", "f32", "rn") and not (finite or flushes or limit):
-        return _float32_to_bfloat16
+    if (target, source, rounding) in _ON_BITS and not (finite or flushes or limit):
+        return _ON_BITS[target, source, rounding]
 
     def convert(a: Value, scale: Value = None) -> Value:
         value = flush(read(a), "f32") if flushes else read(a)
@@ -92,6 +92,18 @@ def _float32_to_bfloat16(a: Value) -> Value:
         return 0x7FFF if nan else rounded
     rounded[nan] = 0x7FFF
     return rounded
+
+
+def _float32_to_tf32_ties_away(a: Value) -> Value:
+    """An H100 only truncates a NaN, which can make it an infinity."""
+    return (a + 0x1000 * (a & 0x7F800000 != 0x7F800000)) & 0xFFFFE000
+
+
+_ON_BITS: dict[tuple[str, str, str], Function] = {
+    ("bf16", "f32", "rn"): _float32_to_bfloat16,
+    ("tf32", "f32", "rna"): _float32_to_tf32_ties_away,
+    ("f32", "bf16", "rn"): lambda a: wrap(a, 16) << 16,  # A NaN keeps its sign and payload.
+}
 
 
 @instruction("cvt")
