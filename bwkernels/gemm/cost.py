@@ -26,6 +26,8 @@ class Figures:
 
     steps: float
     narrowest: float  # An MMA with a smaller N is no quicker.
+    narrowest_widening: float  # The same where A has to be widened first.
+    promotion: float  # For each column of fp8 sums that is added while the tensor cores wait.
     feed: float  # Bytes into shared memory.
     outside: float  # What a byte beyond the tensor's edge costs TMA, in real ones.
     l2: float  # Bytes out of L2, when every SM asks.
@@ -52,6 +54,8 @@ class Figures:
 HOPPER = Figures(
     steps=196e3,
     narrowest=54.5,
+    narrowest_widening=80,
+    promotion=7e-4,
     feed=162e3,
     outside=1.95,
     l2=85.4e3,
@@ -136,7 +140,9 @@ def _one_sm(
 def _costs(spec: KernelSpec) -> _Costs:
     figures, a, b = _figures(spec), spec.a, spec.b
     rows, columns, depth = spec.cta_rows, spec.tile[1], spec.tile[2] / spec.mma_k
-    multiply = _mma_rows(spec) * _blend(figures, columns, figures.narrowest) * depth / figures.steps
+    narrowest = figures.narrowest_widening if spec.signature.converts else figures.narrowest
+    multiply = _mma_rows(spec) * _blend(figures, columns, narrowest) * depth / figures.steps
+    multiply += figures.promotion * _exposed_promotions(spec)
     fetched = _requested(a) / a.loaders + _requested(b) / b.loaders
     result, sums = rows * columns * spec.signature.out_dtype.itemsize, rows * columns * 4
     split = 0.0
@@ -161,6 +167,14 @@ def _figures(spec: KernelSpec) -> Figures:
 def _mma_rows(spec: KernelSpec) -> int:
     """One CTA's 64-row MMA leaves half of Blackwell's tensor core idle."""
     return spec.cta_rows if spec.arch == "sm_90a" or spec.pair else max(spec.cta_rows, 128)
+
+
+def _exposed_promotions(spec: KernelSpec) -> int:
+    """Columns in each K block. Two warpgroups hide each other's, but not at one run to a stage."""
+    if not (isinstance(spec, Sm90Spec) and spec.promotes):
+        return 0
+    hidden = spec.groups_per_tile == 3 or (spec.groups_per_tile == 2 and len(spec.runs) > 1)
+    return 0 if hidden else len(spec.runs) * spec.run_columns
 
 
 def _requested(layout: TileLayout) -> float:

@@ -62,6 +62,23 @@ def test_every_default_kernel_can_exist(signature, fast_accum):
     assert len(kernels_for(demands)) == len(listed) <= 40
 
 
+@pytest.mark.parametrize(
+    ("a_dtype", "sizes", "tile"),
+    [
+        (E4M3, (8192, 28672, 4096), (128, 256, 128)),
+        (E4M3, (1332, 4096, 4096), (192, 128, 128)),
+        (BF16, (4096, 4096, 4096), (128, 256, 64)),
+    ],
+)
+def test_the_choice_knows_the_cost_of_promoting_and_widening(a_dtype, sizes, tile):
+    """These tiles were the fastest of those timed on an H100."""
+    m, n, k = sizes
+    a = torch.empty(m, k, dtype=a_dtype, device="meta")
+    w = torch.empty(n, k, dtype=BF16, device="meta")
+    w = bwkernels.quantize(w, "fp8_row") if a_dtype == BF16 else w.to(a_dtype)
+    assert bwkernels.explain(a, w.t(), "sm_90a").config.tile == tile
+
+
 @pytest.mark.needs_dsl
 @pytest.mark.parametrize(
     ("formats", "tile", "mmas", "waits"),

@@ -14,6 +14,14 @@ from bwkernels.gemm.spec import Signature
 
 _PAIR = (2, 1)
 
+# Accurate fp8 keeps the tensor cores busy with two runs in a stage, or with three warpgroups.
+# Four stages leave room to stage a whole tile of the result.
+_PROMOTING = (
+    kernel(128, 224, 128, _PAIR),
+    kernel(192, 128, 128, (1, 2), stages=4),
+    kernel(128, 64, 128),
+)
+
 # The weight takes the MMA's M side, so n counts the rows of the activations.
 _WIDENING = (
     *(kernel(128, n, 64, _PAIR) for n in (256, 192)),
@@ -33,7 +41,7 @@ def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
     halves = dataclasses.replace(signature, a_dtype=torch.bfloat16, b_dtype=torch.bfloat16)
     configs = [_same_bytes(config, signature.a_dtype) for config in hopper.kernels(halves)]
     if signature.a_dtype in FP8 and not fast_accum:
-        configs = [_for_promotion(config) for config in configs]
+        configs = [*map(_for_promotion, configs), *_PROMOTING]
     return tuple(dict.fromkeys(configs))
 
 

@@ -91,7 +91,7 @@ class Promoting(Accumulator):
     partial: Registers
 
     def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
-        spec, runs = self.spec, self._runs()
+        spec, runs = self.spec, self.spec.runs
         a_tile, b_tile = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
         for number, (first_k, slab, column) in enumerate(runs):
             if number > 0 or release is not None:
@@ -108,14 +108,8 @@ class Promoting(Accumulator):
                 release()
 
     def finish(self, release: Release) -> None:
-        self._promote(*self._runs()[-1][1:])
+        self._promote(*self.spec.runs[-1][1:])
         release()
-
-    def _runs(self) -> list[tuple[int, int, int]]:
-        """Of each run in a stage: its first k, its slab and its first column."""
-        spec = self.spec
-        slabs, columns = range(len(spec.slab_rows)), range(0, spec.tile[1], spec.run_columns)
-        return list(product(range(0, spec.tile[2], PROMOTION_K), slabs, columns))
 
     def _promote(self, slab: int, column: int) -> None:
         sums, mine = self.registers.get(), self._span(slab, column, self.spec.run_columns)

@@ -73,6 +73,12 @@ class Sm90Spec(KernelSpec):
         return max((w for w in range(8, n + 1, 8) if n % w == 0 and w // 2 <= room), default=8)
 
     @property
+    def runs(self) -> tuple[tuple[int, int, int], ...]:
+        """What a promoting kernel sums at a time within a stage, as (first k, slab, column)."""
+        slabs, columns = range(len(self.slab_rows)), range(0, self.tile[1], self.run_columns)
+        return tuple(product(range(0, self.tile[2], PROMOTION_K), slabs, columns))
+
+    @property
     def batches(self) -> tuple[tuple[tuple[int, int], ...], ...]:
         """A widening kernel's MMAs in a stage, as (k, slab), in the groups that start together.
 
