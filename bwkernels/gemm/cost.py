@@ -38,10 +38,10 @@ class Figures:
     deferred: float  # and of one that only has to be rounded meanwhile.
     sustained: float  # Steps at the power limit,
     feed_power: float  # and what a byte from L2 costs of that power, in steps.
-    memory: float  # The share of the nominal bandwidth that is reached.
     cluster: float  # Starting as a cluster.
     crowded: float  # Leaving the next kernel too few SMs to start on early.
-    head_start: float  # What prefetching saves, if every SM does it.
+    rereads: float  # What each doubling of the SMs that ask for a line adds to its first load.
+    few_sms: float  # How much longer memory takes for each share of the SMs that is idle.
     last_store: float  # Bytes.
     split: float
     split_rate: float  # Bytes of partial sums between SMs.
@@ -50,32 +50,33 @@ class Figures:
     blend: float  # The limits combine as a norm of this order, since near ties cost extra.
 
 
-# Fitted to timings of some 60 kernels on 170 shapes on an H100 SXM.
+# Fitted, to lose the least time by a wrong pick, to H100 SXM timings of some 100 kernels on 170
+# shapes, those of the built-in suite among them. They are not measurements of the parts they name.
 HOPPER = Figures(
-    steps=196e3,
-    narrowest=54.5,
+    steps=208e3,
+    narrowest=44.3,
     narrowest_widening=80,
-    promotion=7e-4,
-    feed=162e3,
-    outside=1.95,
-    l2=85.4e3,
-    latency=0.289,
-    block=0.00657,
-    tile=0.287,
-    exposed=28.1e3,
-    deferred=86.7e3,
-    sustained=305e3,
-    feed_power=0.121,
-    memory=1,
-    cluster=0.0944,
-    crowded=0.834,
-    head_start=1.15,
-    last_store=93.7e3,
-    split=0.0947,
-    split_rate=25e3,
-    stream=3.2,
-    stream_rate=24.8e3,
-    blend=4.71,
+    promotion=0.0007,
+    feed=229e3,
+    outside=4,
+    l2=114e3,
+    latency=0.292,
+    block=0.00403,
+    tile=0.399,
+    exposed=23.9e3,
+    deferred=43.3e3,
+    sustained=423e3,
+    feed_power=0.115,
+    cluster=0.0793,
+    crowded=0.3,
+    rereads=0.438,
+    few_sms=0.138,
+    last_store=112e3,
+    split=0.275,
+    split_rate=48.9e3,
+    stream=2.55,
+    stream_rate=10.8e3,
+    blend=3.36,
 )
 # No Blackwell was timed. Its tensor cores do twice the work in a clock. The feed is scaled so that
 # the model agrees with the tiles that others have published for a B200; the rest is Hopper's.
@@ -106,8 +107,8 @@ def microseconds(spec: KernelSpec, problem: Problem, device: Device, sms: int) -
     figures, costs, parts = _figures(spec), _costs(spec), partition(spec, problem, sms)
     load = parts.tiles * spec.cluster_size * parts.k_blocks / device.sm_count
     share = parts.clusters * spec.cluster_size / device.sm_count
-    memory = _memory_bytes(spec, problem, parts, device) / (figures.memory * device.bandwidth / 1e6)
-    memory = max(memory - figures.head_start * share, 0)
+    memory = _memory_bytes(spec, problem, parts, device, figures.rereads) / device.bandwidth * 1e6
+    memory *= 1 + figures.few_sms * max(1 - share, 0)
     one_sm = _one_sm(spec, problem, parts, figures, costs)
     time = _blend(figures, one_sm, load * costs.l2, load * costs.power, memory) + costs.once
     return time + figures.crowded * (share > 0.5) + costs.stream * (parts.whole_tiles < parts.tiles)
@@ -166,7 +167,8 @@ def _figures(spec: KernelSpec) -> Figures:
 
 def _mma_rows(spec: KernelSpec) -> int:
     """One CTA's 64-row MMA leaves half of Blackwell's tensor core idle."""
-    return spec.cta_rows if spec.arch == "sm_90a" or spec.pair else max(spec.cta_rows, 128)
+    fills = spec.arch == "sm_90a" or spec.pair or spec.weight_stationary
+    return spec.cta_rows if fills else max(spec.cta_rows, 128)
 
 
 def _exposed_promotions(spec: KernelSpec) -> int:
@@ -194,15 +196,19 @@ def _store_wait(spec: KernelSpec, figures: Figures) -> float:
     return 1 / rate + (1 / figures.exposed if activates else 0)
 
 
-def _memory_bytes(spec: KernelSpec, problem: Problem, parts: Partition, device: Device) -> float:
+def _memory_bytes(
+    spec: KernelSpec, problem: Problem, parts: Partition, device: Device, rereads: float
+) -> float:
     """Each wave loads its rows of A and of B, unless a whole operand stays in L2."""
     types, (height, width) = spec.signature, spec.cluster_tile
     a = problem.m * problem.k * bits(types.a_dtype) / 8
     b = problem.n * problem.k * bits(types.b_dtype) / 8
+    waiting = rereads * (a * math.log2(parts.tiles_n) + b * math.log2(parts.tiles_m))
     if min(a, b) > device.l2_bytes / 4:
         side = math.sqrt(parts.clusters * height * width)
         a, b = a * max(1, problem.n / side / 2), b * max(1, problem.m / side / 2)
-    return problem.batch_count * (a + b + problem.m * problem.n * types.out_dtype.itemsize)
+    result = problem.m * problem.n * types.out_dtype.itemsize
+    return problem.batch_count * (a + b + waiting + result)
 
 
 def _blend(figures: Figures, *limits: float) -> float:

@@ -16,7 +16,7 @@ from bwkernels.gemm.spec import KernelSpec, Signature
 from bwkernels.gemm.validation import Request
 from bwkernels.runtime.device import Device, flagship
 
-_PREFETCH_BYTES = 128 * 1024  # For each CTA.
+_PREFETCH_BYTES = 64 * 1024  # For each CTA.
 
 
 class Choice(NamedTuple):

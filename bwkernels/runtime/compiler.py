@@ -20,6 +20,8 @@ _one_at_a_time = threading.Lock()  # The DSL keeps what it is tracing in globals
 class Recipe(Protocol):
     """A kernel to build: hashable, with a `repr` that says everything and a `str` for people."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def arch(self) -> str: ...
 

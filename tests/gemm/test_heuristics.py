@@ -81,7 +81,7 @@ def test_every_n_that_the_hardware_allows_is_accepted():
         (BLACKWELL, {"tile": (256, 256, 64), "cluster": (3, 1)}, {}, "no pair"),
         (BLACKWELL, {"tile": (256, 256, 64), "stages": 8}, {}, "shared memory.*at most 6 stages"),
         (BLACKWELL, {"tile": (1024, 256, 64)}, {}, "tensor memory"),
-        (BLACKWELL, {"tile": (256, 24, 64)}, {}, "multiple of 16"),
+        (BLACKWELL, {"tile": (256, 24, 64)}, {}, "n must be 16, 32"),
         (BLACKWELL, {"tile": (256, 256, 64)}, {"use_2cta": False}, "m must be"),
         (BLACKWELL, {"tile": (128, 128, 24)}, {}, "k must be"),
         (BLACKWELL, {"cluster": (4, 2), "split_k": 2}, {}, "at most 8"),

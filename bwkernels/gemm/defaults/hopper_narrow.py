@@ -41,7 +41,8 @@ def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
     halves = dataclasses.replace(signature, a_dtype=torch.bfloat16, b_dtype=torch.bfloat16)
     configs = [_same_bytes(config, signature.a_dtype) for config in hopper.kernels(halves)]
     if signature.a_dtype in FP8 and not fast_accum:
-        configs = [*map(_for_promotion, configs), *_PROMOTING]
+        deep = [config for config in configs if config.tile and config.tile[2] >= 128]
+        configs = [*map(_for_promotion, deep), *_PROMOTING]  # A shallower stage promotes too often.
     return tuple(dict.fromkeys(configs))
 
 

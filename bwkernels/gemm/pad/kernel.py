@@ -7,7 +7,7 @@ elements, so L1 merges those narrow loads, and nothing outside the source is tou
 from typing import Any
 
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels import sync
@@ -29,32 +29,23 @@ def bwkernels_pad(
     words_per_line: Divisor,
 ) -> None:
     sync.wait_for_previous_kernel()
-    _copy_words(size, source, target, words, length, stride, words_per_line)
-
-
-def _copy_words(
-    size: int,
-    source: Int64,
-    target: Int64,
-    words: Int32,
-    length: Int32,
-    stride: Int64,
-    words_per_line: Divisor,
-) -> None:
     first = cute.arch.block_idx()[0] * (_THREADS * _WORDS_PER_THREAD) + cute.arch.thread_idx()[0]
     indices = [first + i * _THREADS for i in range(_WORDS_PER_THREAD)]
     gathered = []
-    for index in indices:  # All the loads first, to have them in flight together.
+    # All the loads first, to have them in flight together.
+    for step in range_constexpr(_WORDS_PER_THREAD):
+        index = indices[step]
         line, word = words_per_line.divmod(index)
         start = word * (4 // size)
         address = source + (stride * line + start) * size
         parts = []
-        for i in range(4 // size):
+        for i in range_constexpr(4 // size):
             inside = (index < words) & (start + i < length)
             load = f"ld.global.u{8 * size} $0, [$1+{i * size}];"
             parts += ptx(load, address, updates=[Int32(0)], when=inside)
         gathered.append(parts)
-    for index, parts in zip(indices, gathered, strict=True):
+    for step in range_constexpr(_WORDS_PER_THREAD):
+        index, parts = indices[step], gathered[step]
         word = sum(part << (8 * size * i) for i, part in enumerate(parts))
         ptx("st.global.b32 [$0], $1;", target + Int64(index) * 4, word, when=index < words)
 
