@@ -14,6 +14,7 @@ _ABSENT = -1
 _TIMED_OUT = -2
 
 # The board is in host memory: a word that the host sets to release the SMs, then one for each CTA.
+# It is polled only every half millisecond, so that the holder takes SMs and nothing else.
 PTX = f"""
 .version 8.0
 .target sm_90
@@ -34,7 +35,7 @@ PTX = f"""
     mov.u64 deadline, %globaltimer;
     add.u64 deadline, deadline, {_LONGEST_HOLD_NANOSECONDS};
 AGAIN:
-    nanosleep.u32 20000;
+    nanosleep.u32 500000;
     ld.volatile.global.u32 word, [board];
     setp.ne.u32 released, word, 0;
     @released ret;
