@@ -11,6 +11,7 @@ from bwkernels.gemm import defaults
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.elements import bits, is_integer
 from bwkernels.gemm.sm90.spec import Sm90Spec
+from bwkernels.gemm.sm100.instructions import forms_for
 from bwkernels.gemm.sm100.spec import Sm100Spec
 from bwkernels.gemm.spec import MAX_CLUSTER_SIZE, KernelSpec, Signature
 
@@ -35,22 +36,47 @@ class Kernel(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def kernels_for(demands: Demands) -> tuple[Kernel, ...]:
-    """The default kernels, bent to the demands. If none bends, raise the reason for the first."""
-    kernels, errors = {}, []
-    fixed = demands.fixed
-    options = bool(fixed.fast_accum), bool(fixed.weight_stationary)
-    for default in (
-        (_FREE,) if fixed.tile else defaults.kernels(demands.arch, demands.signature, *options)
-    ):
+    """The default kernels, bent to the demands. If none bends, raise a ValueError with why."""
+    if demands.arch != "sm_90a" and not demands.signature.converts:
+        forms_for(demands.arch, demands.signature)  # To name the types before any swap.
+    kernels, errors = {}, {}
+    for default in _defaults(demands):
         try:
             config = _filled(_bent(default, demands), demands)
             spec = _spec(config, demands)
             kernels[spec] = dataclasses.replace(config, stages=spec.stages)
         except ValueError as error:
-            errors.append(error)
+            errors[default] = error
     if not kernels:
-        raise errors[0]
-    return tuple(map(Kernel._make, kernels.items()))
+        raise errors[min(errors, key=lambda default: _needs(default, demands))]
+    # Some of Rubin's tiles have an MMA with a longer K, which may round in other places.
+    mma_k = max(spec.mma_k for spec in kernels) if demands.batch_invariant else None
+    return tuple(Kernel(*item) for item in kernels.items() if mma_k in (None, item[0].mma_k))
+
+
+def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
+    fixed = demands.fixed
+    if fixed.tile:
+        return (_FREE,)
+    options = bool(fixed.fast_accum), bool(fixed.weight_stationary)
+    listed = defaults.kernels(demands.arch, demands.signature, *options)
+    if demands.batch_invariant and (fixed.split_k or 1) > 1:
+        # K is split between whole blocks, so their depth must not follow M.
+        tiles = [default.tile for default in listed if default.tile]
+        return tuple(
+            dataclasses.replace(default, tile=(m, n, tiles[0][2]))
+            for default, (m, n, _) in zip(listed, tiles, strict=True)
+        )
+    return listed
+
+
+def _needs(default: GemmConfig, demands: Demands) -> tuple[int, ...]:
+    """What refuses the kernel that needs the least is the caller's demand, and not our tile."""
+    if default.tile is None or default.cluster is None:
+        return ()
+    (m, n, k), ctas = default.tile, math.prod(default.cluster)
+    other_mma = demands.arch != "sm_90a" and bool(demands.fixed.use_2cta) != (ctas > 1)
+    return other_mma, ctas * (default.split_k or 1), (m + n) * k
 
 
 def _bent(default: GemmConfig, demands: Demands) -> GemmConfig:

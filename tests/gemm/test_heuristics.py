@@ -54,6 +54,18 @@ def test_demands_hold_for_every_shape(arch):
         assert math.prod(limited.cluster) * limited.split_k <= 3
 
 
+@pytest.mark.parametrize("arch", [HOPPER, BLACKWELL, "sm_107a"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("split_k", [None, 2])
+def test_batch_invariant_sums_k_in_the_same_steps_for_every_m(arch, dtype, split_k):
+    w, steps = torch.empty(2048, 4096 + 320, dtype=dtype, device="meta"), set()
+    options = {"batch_invariant": True, "config": GemmConfig(split_k=split_k)}
+    for m in (2**power for power in range(15)):
+        spec = bwkernels.explain(w.new_empty(m, w.shape[1]), w.t(), arch, **options)._spec
+        steps.add((spec.mma_k, spec.split_k, spec.tile[2] if spec.split_k > 1 else None))
+    assert len(steps) == 1
+
+
 def test_blackwell_defaults_follow_the_published_configurations():
     assert explain(BLACKWELL, config=GemmConfig(tile=(256, 256, 64))).config.stages == 6
     large = explain(BLACKWELL, 16384, 16384, 16384).config
@@ -89,6 +101,14 @@ def test_every_n_that_the_hardware_allows_is_accepted():
         (BLACKWELL, {"scheduler": "dynamic"}, {"max_sms": 8}, "max_sms needs"),
         (BLACKWELL, {"pingpong": True}, {}, "sm_90a only"),
         (BLACKWELL, {"use_2cta": False}, {"use_2cta": True}, "contradicts"),
+        # The reason lies in what the caller gave, and not in a tile that the library tried.
+        (BLACKWELL, {"pingpong": True}, {"use_2cta": False}, "sm_90a only"),
+        (BLACKWELL, {"acc_dtype": torch.float16}, {"max_sms": 1}, "acc_dtype must be"),
+        (BLACKWELL, {"scheduler": "dynamic"}, {"max_sms": 1}, "max_sms needs"),
+        (BLACKWELL, {"split_k": 9}, {}, "makes 9 CTAs"),
+        (BLACKWELL, {"stages": 12}, {"use_2cta": False}, "at most 11 stages"),
+        (BLACKWELL, {"stages": 40}, {"use_2cta": True}, "shared memory.*use at most"),
+        (HOPPER, {"stages": 12}, {"max_sms": 1}, "at most 11 stages"),
         (HOPPER, {"cluster": (1, 1)}, {"use_2cta": True}, "no pair"),
         (HOPPER, {"tile": (256, 256, 64)}, {}, "registers"),
         (HOPPER, {"tile": (128, 256, 64), "stages": 5}, {}, "shared memory"),
