@@ -203,6 +203,12 @@ def test_a_bad_value_names_its_option(capsys, option):
     assert f"argument {option.partition('=')[0]}" in capsys.readouterr().err
 
 
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"bwkernels {bwkernels.__version__}\n"
+
+
 def test_the_sweep_script_runs_from_anywhere():
     saved = ROOT / "tests" / "bench" / "data" / "sweep-format-1.json"
     command = [sys.executable, ROOT / "scripts" / "sweep.py", "--load", saved]

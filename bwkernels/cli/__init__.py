@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from bwkernels import __version__
 from bwkernels.bench.console import guarded
 from bwkernels.cli import compare, demo, info, precompile, sweep, tune
 
@@ -14,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="bwkernels", description="Matrix multiplication for NVIDIA Blackwell and Hopper."
     )
+    parser.add_argument("--version", action="version", version=f"bwkernels {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]

@@ -235,6 +235,11 @@ def explain(
     request = Request(a, b, **arguments)
     result = _checked_result(request)
     device = _assumed_device(a.device, arch, sm_count)
+    if request.out is not None and not request.out.is_meta:
+        inputs = validation.named_tensors(a=a, b=b, bias=request.bias, c=request.c)
+        for name, tensor in inputs.items():
+            if tensor.data_ptr() and request.out.data_ptr():
+                overlap.check_apart(name, tensor, request.out)
     if result.numel() == 0:  # Nothing is launched; this is the kernel for the smallest product.
         request = request._replace(a=_one(a), b=_one(b), bias=None, c=None, out=None)
         result = torch.empty((), dtype=result.dtype, device="meta")
@@ -259,8 +264,9 @@ def _assumed_device(where: torch.device, arch: str | None, sm_count: int | None)
         target = target_for(where)
     except (ValueError, RuntimeError):
         target = None  # No call would run there, but the question has an answer.
-    if target is None:
-        return flagship(arch or "sm_100a", sm_count)
-    if arch in (None, target.device.arch) and sm_count in (None, target.device.sm_count):
-        return target.device
-    return flagship(arch or target.device.arch, sm_count)
+    if arch is None:
+        arch = "sm_100a" if target is None else target.device.arch
+    assumed = flagship(arch, sm_count)
+    if target is None or arch != target.device.arch:
+        return assumed
+    return target.device if sm_count in (None, target.device.sm_count) else assumed

@@ -140,9 +140,7 @@ class Call(EmptyCall):
     def _check_overlap(self, out: torch.Tensor, inputs: dict[str, torch.Tensor]) -> None:
         start = out.data_ptr()
         for name, tensor in inputs.items():
-            if not -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]:
-                continue
-            if not (name == "c" and (tensor is out or overlap.same_elements(tensor, out))):
+            if -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]:
                 overlap.check_apart(name, tensor, out)
 
 

@@ -36,6 +36,8 @@ def check_distinct_elements(out: torch.Tensor) -> None:
 
 def check_apart(name: str, tensor: torch.Tensor, out: torch.Tensor) -> None:
     """Exact, so that interleaved views such as `x[:, :64]` and `x[:, 64:]` pass."""
+    if name == "c" and (tensor is out or same_elements(tensor, out)):
+        return
     try:
         overlaps = np.shares_memory(_outline(tensor), _outline(out), max_work=_MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -29,12 +29,15 @@ _FLAGSHIPS = {
 
 def flagship(arch: str, sm_count: int | None = None) -> Device:
     """The architecture's largest GPU or, given `sm_count`, a like one of that size."""
-    if arch not in _FLAGSHIPS:
-        raise ValueError(f"arch must be one of {', '.join(_FLAGSHIPS)}, got {arch!r}")
+    if not isinstance(arch, str) or arch not in _FLAGSHIPS:
+        error = ValueError if isinstance(arch, str) else TypeError
+        raise error(f"arch must be one of {', '.join(map(repr, _FLAGSHIPS))}, got {arch!r}")
+    if not isinstance(sm_count, int | None) or isinstance(sm_count, bool):
+        raise TypeError(f"sm_count must be an integer, got {sm_count!r}")
     device = _FLAGSHIPS[arch]
     if sm_count is None or sm_count == device.sm_count:
         return device
-    if not isinstance(sm_count, int) or sm_count < 1:
+    if sm_count < 1:
         raise ValueError(f"sm_count must be a positive integer, got {sm_count!r}")
     scale = sm_count / device.sm_count
     name = f"{arch} with {sm_count} SMs"

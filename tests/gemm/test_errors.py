@@ -185,6 +185,29 @@ def test_explain_checks_as_gemm_does():
         bwkernels.explain(ones(16, 32), ones(24, 32))
     with pytest.raises(TypeError, match="no argument 'activaton'"):
         bwkernels.explain(ones(16, 32), ones(32, 24), activaton="relu")
+    x, y = ones(16, 16), ones(16, 16)
+    with pytest.raises(ValueError, match="out overlaps b"):
+        bwkernels.explain(y, x.t(), out=x)
+    assert bwkernels.explain(y, y, c=x, out=x).copies == []
+
+
+@pytest.mark.parametrize(
+    ("error", "device"),
+    [
+        (TypeError, {"arch": 100}),
+        (TypeError, {"arch": ["sm_90a"]}),
+        (ValueError, {"arch": ""}),
+        (TypeError, {"sm_count": True}),
+        (TypeError, {"sm_count": 148.0}),
+        (ValueError, {"sm_count": 0}),
+    ],
+)
+def test_a_bad_assumed_device_is_named(error, device):
+    message, device = f"{next(iter(device))} must be", {"arch": "sm_100a"} | device
+    with pytest.raises(error, match=message):
+        bwkernels.explain(ones(16, 32), ones(32, 24), **device)
+    with pytest.raises(error, match=message), bwkernels.precompile(**device):
+        pass
 
 
 def test_linear_speaks_of_its_own_arguments():
