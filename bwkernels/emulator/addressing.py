@@ -7,6 +7,7 @@ import numpy as np
 
 from bwkernels.emulator.decoder import Decoder, Registers
 from bwkernels.emulator.faults import Finding
+from bwkernels.emulator.lane_order import Spread
 from bwkernels.emulator.ordering import Access, Event, Message, Proxy, Scope, Space
 from bwkernels.emulator.parser import Instruction
 from bwkernels.emulator.shared_memory import OFFSET_MASK, RANK_SHIFT, lane_pattern
@@ -61,6 +62,7 @@ class Request(NamedTuple):
     size: int
     writes: bool
     scope: Scope | None = None
+    collective: bool = False
 
     def locate(
         self, warp: Warp, addresses: Array, event: Event | None = None
@@ -72,16 +74,24 @@ class Request(NamedTuple):
             raise Finding("memory", f"the address {address:#x} is not {self.size}-byte aligned")
         parts: list[tuple[Value, Located]] = []
         chosen: Value = slice(None)
+        spread = self._spread(warp, addresses) if warp.grid.strict and event is None else None
         while True:
-            inside, located = self._locate_like_first(warp, addresses, event)
+            inside, located = self._locate_like_first(warp, addresses, event, spread)
             if inside is None:
                 return [*parts, (chosen, located)]
             numbers = np.arange(len(addresses)) if not parts else chosen
             parts.append((numbers[inside], located))
             chosen, addresses = numbers[~inside], addresses[~inside]
 
+    def _spread(self, warp: Warp, addresses: Array) -> Spread | None:
+        """None for the bytes that `cp.async` reads, which are not listed by lane."""
+        if not self.collective and len(addresses) not in (1, warp.mask.bit_count()):
+            return None
+        within = addresses & WITHIN_WINDOW if self.space == "generic" else addresses
+        return Spread(warp.mask, within, self.size, self.collective)
+
     def _locate_like_first(
-        self, warp: Warp, addresses: Array, event: Event | None
+        self, warp: Warp, addresses: Array, event: Event | None, spread: Spread | None
     ) -> tuple[Array | None, Located]:
         """Locate the addresses in the same memory as the first; flag them unless that is all."""
         space, first = self.space, int(addresses[0])
@@ -89,7 +99,7 @@ class Request(NamedTuple):
         if space == "generic":
             space = WINDOWS[first >> WINDOW_SHIFT] if 0 <= first >> WINDOW_SHIFT < 4 else "global"
         if space == "global":
-            access = self._access(warp, Space.GLOBAL, event)
+            access = self._access(warp, Space.GLOBAL, event, spread)
             region = warp.grid.memory.region(first, self.size, access)
             inside, own = _within(addresses, region.views[0].start, region.end)
             region.touch(own, self.size, access)
@@ -103,7 +113,8 @@ class Request(NamedTuple):
         if space == "shared::cta":
             check_own(warp, first & 0xFFFFFFFF)
         cta = warp.cta.cluster.cta((first & 0xFFFFFFFF) >> RANK_SHIFT)
-        access = self._access(warp, Space.SHARED if cta is warp.cta else Space.REMOTE_SHARED, event)
+        kind = Space.SHARED if cta is warp.cta else Space.REMOTE_SHARED
+        access = self._access(warp, kind, event, spread)
         if cta is not warp.cta:
             cta.must_outlive(access)
         offsets = own - base
@@ -112,9 +123,11 @@ class Request(NamedTuple):
         rows = cta.shared.data.reshape(-1, self.size)
         return inside, Located(rows, pattern.units, cta.shared.messages, offsets)
 
-    def _access(self, warp: Warp, space: Space, event: Event | None) -> Access:
+    def _access(
+        self, warp: Warp, space: Space, event: Event | None, spread: Spread | None
+    ) -> Access:
         event = warp.clock.current(space) if event is None else event
-        return Access(warp, self.site, event, Proxy.GENERIC, self.writes, self.scope)
+        return Access(warp, self.site, event, Proxy.GENERIC, self.writes, self.scope, spread)
 
     def _locate_private(self, warp: Warp, space: str, offsets: Array) -> Located:
         data = warp.grid.parameters if space == "param" else warp.unit(_LocalMemory).data

@@ -4,15 +4,17 @@ An event is one asynchronous operation, or a warp's ordinary accesses between tw
 Events are numbered, and a set of them is an int with one bit each. That serves as a vector clock
 in which asynchronous operations, which finish in any order, need no thread of their own.
 
-The lanes of a warp share one clock, so races between them are not found. At the strict level, a
-lane's signal covers the accesses of other lanes only once the warp has met at a barrier.
+The lanes of a warp share one clock. At the strict level, what a lane has done or waited for counts
+for the other lanes only once they have met at a barrier.
 """
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import TYPE_CHECKING
 
+from bwkernels.emulator.lane_order import Knowledge, Meetings, Spread
 from bwkernels.emulator.parser import Instruction
+from bwkernels.emulator.values import ALL_LANES
 
 if TYPE_CHECKING:
     from bwkernels.emulator.warp import Warp
@@ -22,6 +24,7 @@ EventSet = int
 EVERYTHING: EventSet = -1
 PREVIOUS_KERNEL: EventSet = 1  # Event 0.
 _NO_WARP_SYNC = "one lane acts for the others without a bar.warp.sync first"
+_OTHERS_WAITED = "only other lanes waited for it or acquired it, and no bar.warp.sync follows"
 
 
 class Scope(IntEnum):
@@ -49,16 +52,16 @@ class Events:
     """Numbers the events of a launch."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         self.in_space = [0] * len(Space)
         self.consumed: EventSet = 0  # See Clock.feed_tensor_core.
         self.withheld: EventSet = 0  # Left out of a signal because other lanes made them.
 
     def new(self, space: Space = Space.OTHER) -> Event:
-        self._count += 1
+        self.count += 1
         if space:
-            self.in_space[space] |= 1 << self._count
-        return self._count
+            self.in_space[space] |= 1 << self.count
+        return self.count
 
     @property
     def shared(self) -> EventSet:
@@ -73,6 +76,7 @@ class Access:
     proxy: Proxy
     writes: bool
     scope: Scope | None = None  # Only atomic, relaxed and volatile accesses have one.
+    spread: Spread | None = None  # Only ordinary accesses have one, at the strict level.
 
     def is_atomic_with(self, other: "Access") -> bool:
         """Whether the scope of each includes the other's thread. Then the two do not race."""
@@ -118,6 +122,10 @@ class Clock:
         self.audiences = (warp.cta, warp.cta.cluster, warp.grid)
         self._open: dict[tuple[Space, int], Event] = {}  # By space and, if strict, by lanes.
         self._unsynced: dict[int, EventSet] = {}  # By lanes: what the other lanes cannot pass on.
+        # If strict: its ordinary accesses, and which lanes have heard of or seen other events.
+        self._own: EventSet = 0
+        self._meetings = Meetings()
+        self._heard_by, self._seen_by = Knowledge(), Knowledge()
         # Earlier in execution order, which even relaxed signals carry.
         self.heard: EventSet = 1 << warp.cta.started
         # Proven kernels load weights early, which is safe only if the previous kernel spares them.
@@ -147,15 +155,29 @@ class Clock:
         event = self._open.get((space, lanes))
         if event is None:
             event = self._open[space, lanes] = self._events.new(space)
-            self.learn(1 << event)
+            self.heard |= 1 << event
+            self.seen |= 1 << event
             if space is Space.REMOTE_SHARED:
                 self.remote |= 1 << event
             if lanes:
+                self._own |= 1 << event
                 self._unsynced[lanes] = self._unsynced.get(lanes, 0) | 1 << event
         return event
 
     def sync_lanes(self) -> None:
-        """The running lanes meet, so from now on any of them speaks for the accesses of all."""
+        """The running lanes meet, and each learns what the others have done and waited for."""
+        self._pool_accesses()
+        if self._strict:
+            lanes = self._with_exited(self._warp.mask)
+            self._meetings.meet(lanes, self._events.count)
+            self._heard_by.meet(lanes)
+            self._seen_by.meet(lanes)
+
+    def _with_exited(self, lanes: int) -> int:
+        return ALL_LANES if lanes == self._warp.alive else lanes
+
+    def _pool_accesses(self) -> None:
+        """From now on, any of the running lanes speaks for the accesses of all."""
         self._open.clear()
         if self._unsynced:
             absent = ~self._warp.mask
@@ -168,22 +190,38 @@ class Clock:
                 events |= own
         return events
 
-    def learn(self, events: EventSet) -> None:
+    def learn(self, events: EventSet, lanes: int | None = None) -> None:
+        self.hear(events, lanes)
+        self._see(events, lanes)
+
+    def hear(self, events: EventSet, lanes: int | None = None) -> None:
         self.heard |= events
+        if self._strict:
+            self._heard_by.add(events, self._with_exited(lanes or self._warp.mask))
+
+    def _see(self, events: EventSet, lanes: int | None = None) -> None:
         self.seen |= events
+        if self._strict:
+            self._seen_by.add(events, self._with_exited(lanes or self._warp.mask))
 
     def signal(self, scope: Scope, *, release: bool) -> Message:
         """What an arrival or a strong write made now carries."""
-        self.sync_lanes()
+        self._pool_accesses()
         self._warp.polls.clear()
         released: dict[object, EventSet] = {
             self.audiences[level]: self.seen if release else self._released[level]
             for level in range(scope + 1)
         }
-        if withheld := self._of_other_lanes():
+        heard = self.heard
+        if unheard := self._heard_by.hidden_from(self._warp.mask):
+            unheard &= ~self._own
+            heard &= ~unheard
+        if unseen := self._seen_by.hidden_from(self._warp.mask):
+            unseen &= ~self._own
+        if withheld := self._of_other_lanes() | unheard | unseen:
             self._events.withheld |= withheld
             released = {audience: events & ~withheld for audience, events in released.items()}
-        return Message(self.heard, self.proxied, self.offered, released)
+        return Message(heard, self.proxied, self.offered, released)
 
     def completion(self, events: EventSet) -> Message:
         """What the barrier gets when asynchronous operations issued now are over."""
@@ -192,13 +230,13 @@ class Clock:
         return Message(self.heard | events, self.proxied, self.offered, released)
 
     def observe(self, message: Message, scope: Scope, *, acquire: bool) -> None:
-        self.heard |= message.heard
+        self.hear(message.heard)
         self.proxied |= message.proxied
         self.offered |= message.offered
         for level in range(scope + 1):
             if events := message.released.get(self.audiences[level]):
                 if acquire:
-                    self.seen |= events
+                    self._see(events)
                 else:
                     self._acquirable[level] |= events
 
@@ -209,8 +247,10 @@ class Clock:
             self._released[level] |= events
 
     def acquire_fence(self, scope: Scope, only: EventSet = EVERYTHING) -> None:
+        events = 0
         for level in range(scope + 1):
-            self.seen |= self._acquirable[level] & only
+            events |= self._acquirable[level]
+        self._see(events & only)
 
     def proxy_fence(self, only: EventSet) -> None:
         self._open.clear()
@@ -233,6 +273,8 @@ class Clock:
                 return None
         if not self.heard >> event & 1:
             return self._why_not_heard(earlier)
+        if self._strict and (reason := self._missing_meeting(earlier, access)):
+            return reason
         if earlier.proxy is Proxy.GENERIC:
             return self._missing_acquire(earlier) or self._missing_proxy_fence(earlier, access)
         if both_tensor:
@@ -244,7 +286,22 @@ class Clock:
             return self._missing_acquire(earlier)
         return None
 
+    def _missing_meeting(self, earlier: Access, access: Access) -> str | None:
+        event = earlier.event
+        if not self._is_own(earlier):
+            return _OTHERS_WAITED if self._heard_by.lacks(event, self._warp.mask) else None
+        if event <= self._meetings.of_all or not (earlier.spread and access.spread):
+            return None
+        unaware = self._warp.mask & ~self._seen_by.holders(event)
+        clash = unaware and self._meetings.clash(event, earlier.spread, access.spread, unaware)
+        return f"{clash} at a bar.warp.sync in between" if clash else None
+
+    def _is_own(self, access: Access) -> bool:
+        return access.warp is self._warp and bool(self._own >> access.event & 1)
+
     def _why_not_heard(self, earlier: Access) -> str:
+        if self._events.withheld >> earlier.event & 1:
+            return f"a wait is missing, or else {_NO_WARP_SYNC}"
         if earlier.proxy is Proxy.GENERIC:
             return "nothing orders them"
         if earlier.proxy is Proxy.TENSOR and self._strict:
@@ -256,7 +313,8 @@ class Clock:
 
     def _missing_acquire(self, earlier: Access) -> str | None:
         if self.seen >> earlier.event & 1:
-            return None
+            unaware = self._seen_by.lacks(earlier.event, self._warp.mask)
+            return _OTHERS_WAITED if unaware and not self._is_own(earlier) else None
         if self._events.withheld >> earlier.event & 1:
             return f"a release or an acquire is missing, or else {_NO_WARP_SYNC}"
         return "the signals between them lack a release or an acquire of enough scope"

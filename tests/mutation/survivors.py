@@ -6,9 +6,6 @@ A new survivor is a hole in the checker, a fence to take out of the kernel, or a
 
 from tests.support import BLACKWELL, HOPPER
 
-# These mutants are wrong, so the instructions stay.
-_BETWEEN_LANES = "not harmless: it orders the lanes of one warp, which the checker takes as one"
-
 _SYNC_FOLLOWS = (
     "the CTA also waits for later signals of the same senders, at the cluster's last sync if not "
     "before. That satisfies the checker, but the ISA does not order them, so the drain stays"
@@ -16,9 +13,9 @@ _SYNC_FOLLOWS = (
 _RESET_COMES_LAST = "the warp has acquired every other access to the counter, so none can race"
 
 _EITHER = {
-    "parts/split_k.py release bar.warp: removed": _BETWEEN_LANES,
-    "parts/store.py write bar.warp #1: removed": _BETWEEN_LANES,
-    "parts/store.py write bar.warp #3: removed": _BETWEEN_LANES,
+    "parts/split_k.py release bar.warp: removed": (
+        "the epilogue stores each piece after reading its sums, and the lanes meet in that store"
+    ),
 }
 SURVIVORS = {
     BLACKWELL: {
@@ -33,7 +30,6 @@ SURVIVORS = {
     },
     HOPPER: {
         **_EITHER,
-        "parts/stream_k.py _count bar.warp #2: removed": _BETWEEN_LANES,
         "parts/stream_k.py combine st: CTA scope": _RESET_COMES_LAST,
         "parts/stream_k.py combine st: weak": _RESET_COMES_LAST,
     },

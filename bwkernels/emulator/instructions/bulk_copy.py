@@ -33,6 +33,7 @@ _PEER_BIT = 1 << RANK_SHIFT
 class _Group:
     reads: EventSet = 0
     writes: EventSet = 0
+    lanes: int = 0  # Those that issued its stores. A wait tells the other lanes nothing.
 
 
 @dataclass
@@ -119,7 +120,7 @@ def _emit(
 
     def run(warp: Warp, r: Registers) -> None:
         for values, lanes in distinct(operands(r), warp.mask):
-            issue(warp, first_lane(lanes), *values)
+            issue(warp, lanes, *values)
 
     d.emit(run)
 
@@ -145,8 +146,9 @@ def _write_global(destination: Array, data: Array, added_as: str | None) -> None
     destination[...] = total.astype(words).view(np.uint8)
 
 
-def _join_group(lane: int, read: Access, write: Access) -> None:
-    group = read.warp.unit(_BulkGroups).by_lane.setdefault(lane, [_Group()])[-1]
+def _join_group(lanes: int, read: Access, write: Access) -> None:
+    group = read.warp.unit(_BulkGroups).by_lane.setdefault(first_lane(lanes), [_Group()])[-1]
+    group.lanes |= lanes
     group.reads |= 1 << read.event
     group.writes |= 1 << write.event
 
@@ -170,7 +172,7 @@ def tensor_copy(d: Decoder) -> None:
     slots = [d.source(name, "b64"), *d.sources(corner)]
     address = shared_address(d, int(not loads))
 
-    def load(warp: Warp, lane: int, map_address: int, *values: int) -> None:
+    def load(warp: Warp, lanes: int, map_address: int, *values: int) -> None:
         layout, accesses = _find_map(warp, map_address, rank), copy.accesses(warp)
         corner, route = [signed(value, 32) for value in values[:rank]], values[rank:]
         chunks = layout.load(warp.grid.memory, corner, accesses[0])
@@ -180,7 +182,7 @@ def tensor_copy(d: Decoder) -> None:
         pattern = layout.pattern(route[0] & OFFSET_MASK)
         copy.deliver(accesses, chunks, pattern, layout.transfer_bytes, route)
 
-    def store(warp: Warp, lane: int, map_address: int, *values: int) -> None:
+    def store(warp: Warp, lanes: int, map_address: int, *values: int) -> None:
         layout, (read, write) = _find_map(warp, map_address, rank), copy.accesses(warp)
         corner, source = [signed(value, 32) for value in values[:rank]], values[rank]
         require(min(corner) >= 0, f"a TMA store cannot start at {corner}")
@@ -190,7 +192,7 @@ def tensor_copy(d: Decoder) -> None:
         if overlap := layout.overlap(warp.grid.memory, corner, write):
             data = chunks.view(np.uint8).reshape(*layout.box[:0:-1], -1)[overlap[1]]
             _write_global(overlap[0], data, layout.type_name if copy.reduces else None)
-        _join_group(lane, read, write)
+        _join_group(lanes, read, write)
 
     if loads:
         barrier, mask = shared_address(d, 2), d.source(3 if copy.multicast else "0")
@@ -222,7 +224,7 @@ def linear_copy(d: Decoder) -> None:
     barrier = shared_address(d, "[0]" if stores else 3)
     mask = d.source(4 if copy.multicast else "0")
 
-    def issue(warp: Warp, lane: int, source: int, size: int, *route: int) -> None:
+    def issue(warp: Warp, lanes: int, source: int, size: int, *route: int) -> None:
         require(
             size and (source | size | route[0]) % 16 == 0,
             f"a bulk copy of {size} bytes from {source:#x} to {route[0]:#x} is not in units of 16",
@@ -234,7 +236,7 @@ def linear_copy(d: Decoder) -> None:
             chunks = _read_shared(source, _linear_pattern(source, size), read)
         if stores:
             _write_global(_global_bytes(route[0], size, write), chunks.view(np.uint8), added_as)
-            _join_group(lane, read, write)
+            _join_group(lanes, read, write)
         else:
             copy.deliver((read, write), chunks, _linear_pattern(route[0], size), size, route)
 
@@ -256,14 +258,15 @@ def wait_group(d: Decoder) -> None:
 
     def run(warp: Warp, r: Registers) -> None:
         for groups in warp.unit(_BulkGroups).running():
-            writes = 0
+            writes = lanes = 0
             for group in groups[: -pending - 1]:
-                warp.clock.learn(group.reads)
+                warp.clock.learn(group.reads, group.lanes)
                 writes |= group.writes
+                lanes |= group.lanes
             if only_reads:
-                groups[: -pending - 1] = [_Group(writes=writes)] if writes else []
+                groups[: -pending - 1] = [_Group(writes=writes, lanes=lanes)] if writes else []
             else:
-                warp.clock.learn(writes)
+                warp.clock.learn(writes, lanes)
                 del groups[: -pending - 1]
 
     d.emit(run)

@@ -134,7 +134,7 @@ def matrix_transfer(d: Decoder) -> None:
     loads, count = d.name.startswith("ld"), int(d.take("x1", "x2", "x4")[1:])
     transposed = d.take("trans")
     d.ignore("m8n8|b16")
-    request = Request(d.site, take_space(d), 16, writes=not loads)
+    request = Request(d.site, take_space(d), 16, writes=not loads, collective=True)
     d.converge()
     address = d.address(int(loads))
     slots = d.targets(0) if loads else d.sources(1)

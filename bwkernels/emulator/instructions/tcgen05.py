@@ -180,7 +180,7 @@ def _signal(warp: Warp, site: Instruction, core: TensorCore, targets: list[int])
 @instruction("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def fence(d: Decoder) -> None:
     def before(warp: Warp, r: Registers) -> None:
-        warp.clock.heard |= warp.clock.tensor_waited
+        warp.clock.hear(warp.clock.tensor_waited)
 
     def after(warp: Warp, r: Registers) -> None:
         warp.clock.tensor_fenced = warp.clock.heard
