@@ -87,6 +87,14 @@ def test_configuration_is_exact(target, config, layout, dtype, out):
             check(target, *shape, layout, dtype, out, config=config)
 
 
+def test_more_splits_than_pieces_over_several_tiles(target):
+    """A 64 x 16 tile has four pieces, so half of these CTAs only send."""
+    config = GemmConfig(tile=(64, 16, 128), swap_ab=True, split_k=8)
+    for seed in range(4):
+        with target.seeded(seed):
+            check(target, 1, 264 if target.emulated else 8200, 2048, config=config)
+
+
 @pytest.mark.parametrize("use_2cta", [True, False])
 def test_forced_cta_count_holds_for_every_shape(target, use_2cta):
     config = GemmConfig(tile=(128, 64, 64))

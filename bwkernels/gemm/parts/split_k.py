@@ -37,9 +37,14 @@ class Inbox:
 
     def init(self) -> None:
         # Full: each warp here has announced its bytes, and they have come. Empty: each warp of
-        # each split has read its own inbox, so this CTA may send again.
+        # each owner has read its own inbox, so this CTA may send again.
         warps = self.spec.epilogue_warps
-        self.ring.init(producers=warps, consumers=warps * self.spec.split_k)
+        self.ring.init(producers=warps, consumers=warps * self.owners)
+
+    @property
+    def owners(self) -> int:
+        """The splits that are dealt a piece. A small tile has too few to go round."""
+        return min(self.spec.split_k, self.spec.epilogue_warps * len(self.spec.pieces))
 
     def exchange(self, warp: Int32) -> "Exchange":
         return Exchange(
@@ -86,13 +91,20 @@ class Exchange:
             total = [x + y for x, y in zip(total, part, strict=True)] if total else part
         return total
 
+    @jit
     def release(self) -> None:
         sync.sync_warp()
         sync.fence_release_shared()  # Every lane's reads come before the next tile's sums.
-        sync.mbarrier_arrive_mask(self.inbox.ring.empty, self.place.splits())
+        # A CTA that owns nothing waits for no sums, so its signals could run a phase ahead.
+        if self._owns_any():
+            sync.mbarrier_arrive_mask(self.inbox.ring.empty, self.place.splits())
 
     def finish(self) -> None:
         self.sending.drain()
+
+    def _owns_any(self) -> Boolean | bool:
+        owners = self.inbox.owners
+        return owners == self.inbox.spec.split_k or self.place.split < owners
 
     def _send_piece(self, number: int, values: list[Float32], full: cute.Pointer) -> None:
         owner = self.place.rank(split=self._deal(number)[1])
