@@ -24,6 +24,8 @@ ON_THE_CPU = [name for name in LOW_PRECISIONS if name not in ("mxfp8", "mxfp4", 
 
 @pytest.mark.parametrize("dtype", ON_THE_CPU)
 def test_the_baseline_passes_the_check_and_a_spoiled_one_does_not(dtype):
+    if dtype.startswith("fp8_row") and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch may have no row scales on the CPU")
     baseline = precision(dtype).baseline
 
     def spoiled(a, b):

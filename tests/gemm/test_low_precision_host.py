@@ -241,9 +241,10 @@ def test_a_repeated_call_reads_the_new_scales(target):
 
 @on_hopper
 def test_out_must_not_overlap_the_scales(target):
-    if target.precompiling:
-        pytest.skip("meta tensors have no addresses")
     a, b = (exact("fp8_row", rows, 32).to(target.device) for rows in (20, 1))
+    if target.precompiling:  # Meta tensors have no addresses, but the call loads its kernel first.
+        gemm(a, b.t(), out=torch.empty_like(a.scales))
+        return
     before = a.scales.clone()
     with pytest.raises(ValueError, match=r"out overlaps a\.scales"):
         gemm(a, b.t(), out=a.scales)
