@@ -52,15 +52,16 @@ def ptx(
     if not pure:
         constraints.append("~{memory}")
 
+    location = _caller()  # Handing it to each operand saves the DSL a search of the stack.
     members = [kind.mlir_type for kind in types]
     many = len(members) > 1
     result = llvm.inline_asm(
         llvm.StructType.get_literal(members) if many else next(iter(members), None),
-        [value.ir_value() for value in (*inputs, *updates)],
+        [value.ir_value(loc=location) for value in (*inputs, *updates)],
         text,
         ",".join(constraints),
         has_side_effects=not pure,
-        loc=_caller(),
+        loc=location,
     )
     if many:
         return [

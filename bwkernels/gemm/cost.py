@@ -104,6 +104,8 @@ class _Costs(NamedTuple):
 
 def microseconds(spec: KernelSpec, problem: Problem, device: Device, sms: int) -> float:
     """`problem` is the MMA's: swapped already, if the kernel swaps."""
+    if _spills(spec):
+        return math.inf
     figures, costs, parts = _figures(spec), _costs(spec), partition(spec, problem, sms)
     load = parts.tiles * spec.cluster_size * parts.k_blocks / device.sm_count
     share = parts.clusters * spec.cluster_size / device.sm_count
@@ -159,6 +161,13 @@ def _costs(spec: KernelSpec) -> _Costs:
         once=start + split + result / spec.split_k / figures.last_store,
         stream=figures.stream + sums / figures.stream_rate,
     )
+
+
+def _spills(spec: KernelSpec) -> bool:
+    """A piece of `c` does not fit in a thread's registers beside Hopper's widest accumulators."""
+    fusion = spec.signature.fusion
+    loads_c = fusion is not None and fusion.c_dtype is not None
+    return loads_c and isinstance(spec, Sm90Spec) and spec.accumulators > 176
 
 
 def _figures(spec: KernelSpec) -> Figures:

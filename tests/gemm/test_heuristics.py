@@ -79,6 +79,13 @@ def test_few_rows_swap_the_operands_and_few_tiles_split_k(arch):
     assert config.swap_ab and config.split_k > 1
 
 
+def test_adding_c_avoids_the_tiles_that_would_spill():
+    shape = 8192, 28672, 4096
+    c = torch.empty(shape[:2], dtype=torch.bfloat16, device="meta")
+    assert explain(HOPPER, *shape)._spec.accumulators > 176
+    assert explain(HOPPER, *shape, c=c)._spec.accumulators <= 176
+
+
 def test_every_n_that_the_hardware_allows_is_accepted():
     for m, two, step in ((256, True, 16), (128, True, 16), (128, False, 8), (64, False, 8)):
         for n in range(step, 257, step):

@@ -1,6 +1,7 @@
 """Activations on one float32, from the GPU's exp2 and reciprocal: about six digits are right."""
 
 import math
+import struct
 from collections.abc import Callable
 
 from cutlass import Float32
@@ -14,10 +15,18 @@ _ERFC_P = 0.3275911
 _ERFC_A = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
+def _literal(value: float) -> str:
+    return "0f" + struct.pack(">f", value).hex().upper()
+
+
 def _float(instruction: str) -> Callable[..., Float32]:
     def emit(*operands: Float32 | float) -> Float32:
-        sources = ", ".join(f"${i + 1}" for i in range(len(operands)))
-        return ptx(f"{instruction}.f32 $0, {sources};", *operands, returns=[Float32], pure=True)[0]
+        # Constants go into the text: as operands they make a wide tile slow to trace.
+        variables = [operand for operand in operands if not isinstance(operand, float)]
+        names = (f"${i + 1}" for i in range(len(variables)))
+        sources = [_literal(x) if isinstance(x, float) else next(names) for x in operands]
+        text = f"{instruction}.f32 $0, {', '.join(sources)};"
+        return ptx(text, *variables, returns=[Float32], pure=True)[0]
 
     return emit
 
@@ -45,7 +54,7 @@ def gelu_tanh(x: Float32) -> Float32:
 
 def gelu(x: Float32) -> Float32:
     t = _reciprocal(fma(_abs(x), _ERFC_P / math.sqrt(2), 1.0))
-    series = Float32(_ERFC_A[-1] / 2)
+    series: Float32 | float = _ERFC_A[-1] / 2
     for coefficient in reversed(_ERFC_A[:-1]):
         series = fma(series, t, coefficient / 2)
     tail = multiply(multiply(series, t), _exp2(multiply(multiply(x, -_LOG2_E / 2), x)))
