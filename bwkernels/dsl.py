@@ -52,16 +52,15 @@ def ptx(
     if not pure:
         constraints.append("~{memory}")
 
-    location = _caller()  # Handing it to each operand saves the DSL a search of the stack.
     members = [kind.mlir_type for kind in types]
     many = len(members) > 1
     result = llvm.inline_asm(
         llvm.StructType.get_literal(members) if many else next(iter(members), None),
-        [value.ir_value(loc=location) for value in (*inputs, *updates)],
+        [_ir_value(value) for value in (*inputs, *updates)],
         text,
         ",".join(constraints),
         has_side_effects=not pure,
-        loc=location,
+        loc=_caller(),
     )
     if many:
         return [
@@ -78,6 +77,11 @@ def _scalar(operand: Any) -> Any:
     if isinstance(operand, int):
         return Int32(operand)
     return Float32(operand) if isinstance(operand, float) else operand
+
+
+def _ir_value(scalar: Any) -> ir.Value:
+    """`ir_value` is slow even for what is a value already, and an epilogue has ten thousand."""
+    return scalar.value if isinstance(scalar.value, ir.Value) else scalar.ir_value()
 
 
 def _constraint(kind: Any) -> str:
