@@ -69,11 +69,11 @@ def gemm(
         return quantized.multiply(a, b, bias, c, out, options)
     is_plain = (
         not is_dynamo_compiling()
-        and use_2cta is bias is c is activation is out is out_dtype is max_sms is config is None  # type: ignore[comparison-overlap]
+        and use_2cta is bias is c is activation is out_dtype is max_sms is config is None  # type: ignore[comparison-overlap]
         and alpha is beta is _ONE
         and batch_invariant is False
     )
-    if is_plain and (result := shortcut.repeat(a, b)) is not None:
+    if is_plain and (result := shortcut.repeat(a, b, out)) is not None:
         return result
     if not is_unwatched(a, b, bias, c, out) or needs_grad(a, b, bias, c):
         is_direct = False
@@ -87,8 +87,8 @@ def gemm(
             out, out_dtype, batch_invariant, max_sms, config,
         )  # fmt: skip
         if is_plain:
-            shortcut.remember(a, b)
-        elif out is not None:
+            shortcut.remember(a, b, out)
+        if out is not None:
             _increment_version((out,))  # Autograd may have saved the old values.
         return result
     options = Options(

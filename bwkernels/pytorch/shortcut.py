@@ -1,4 +1,4 @@
-"""A plain `gemm(a, b)` like an earlier one, recognised in a third of the usual time.
+"""`gemm(a, b)` or `gemm(a, b, out=out)` like an earlier one, known in a third of the usual time.
 
 The guard that `torch.compile` puts on its inputs compares types, dtypes, devices, shapes, strides
 and `requires_grad` in one C++ call. It also compares the dispatch keys in force, which differ under
@@ -8,7 +8,7 @@ autocast, dispatch modes, `torch.func` and tracing, and for the negative bit.
 from typing import Any
 
 from torch import Tensor, bfloat16, float16
-from torch._C import _is_torch_function_mode_enabled, is_grad_enabled
+from torch._C import _increment_version, _is_torch_function_mode_enabled, is_grad_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
@@ -19,39 +19,43 @@ _MOST_FOR_ONE_SHAPE = 4
 _DTYPES = (bfloat16, float16)  # Not float32, which a global switch may forbid at any time.
 
 
-def repeat(a: Any, b: Any) -> Tensor | None:
+def repeat(a: Any, b: Any, out: Any = None) -> Tensor | None:
     """The product, or None if the call has to take the usual way."""
     try:
-        known = api.shortcuts[a.shape, b.shape]
+        known = api.shortcuts[a.shape, b.shape, out is None]
     except (KeyError, AttributeError, TypeError, RuntimeError):
         return None
     for is_alike, requires_grad, target, call in known:
         if (
-            is_alike(a, b)
-            and _are_aligned(a.data_ptr(), b.data_ptr())
+            (is_alike(a, b) if out is None else is_alike(a, b, out))
+            and _are_aligned(a, b, out)
             and not (requires_grad and is_grad_enabled())
             and forward_ad._current_level < 0
             and not _is_torch_function_mode_enabled()
             and (target is None or target == target_for(a.device))
         ):
-            return call(a, b, None, None, 1.0, 1.0, None)
+            result = call(a, b, None, None, 1.0, 1.0, out)
+            if out is not None:
+                _increment_version((out,))
+            return result
     return None
 
 
-def remember(a: Tensor, b: Tensor) -> None:
+def remember(a: Tensor, b: Tensor, out: Tensor | None = None) -> None:
     """After a call that went straight to the kernel."""
-    if a.dtype not in _DTYPES:
-        return
-    if a.is_neg() or b.is_neg() or not _are_aligned(a.data_ptr(), b.data_ptr()):
+    tensors = (a, b) if out is None else (a, b, out)
+    if a.dtype not in _DTYPES or any(x.is_neg() for x in tensors) or not _are_aligned(a, b, out):
         return
     target = None if a.is_cuda else target_for(a.device)  # Only a GPU's never changes.
     if a.is_cuda or target is not None:
-        guards = TensorGuards(a, b, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc, arg-type]
-        newest = guards.check, a.requires_grad or b.requires_grad, target, api.prepared(a, b)
-        older = api.shortcuts.get((a.shape, b.shape), ())
-        api.shortcuts[a.shape, b.shape] = (newest, *older)[:_MOST_FOR_ONE_SHAPE]
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        requires_grad = any(x.requires_grad for x in tensors)
+        newest = guards.check, requires_grad, target, api.prepared(a, b, out=out)
+        key = a.shape, b.shape, out is None
+        api.shortcuts[key] = (newest, *api.shortcuts.get(key, ()))[:_MOST_FOR_ONE_SHAPE]
 
 
-def _are_aligned(a: int, b: int) -> bool:
+def _are_aligned(a: Tensor, b: Tensor, out: Tensor | None) -> bool:
     """A null pointer, as of a freed storage, does not count."""
-    return a != 0 and b != 0 and not (a | b) & 15
+    a_at, b_at, out_at = a.data_ptr(), b.data_ptr(), 16 if out is None else out.data_ptr()
+    return a_at != 0 and b_at != 0 and out_at != 0 and not (a_at | b_at | out_at) & 15

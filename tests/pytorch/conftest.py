@@ -14,5 +14,5 @@ def products(monkeypatch):
         return original(*arguments)
 
     monkeypatch.setattr(api, "gemm", record)
-    monkeypatch.setattr(shortcut, "repeat", lambda a, b: None)
+    monkeypatch.setattr(shortcut, "repeat", lambda *tensors: None)
     return calls

@@ -47,6 +47,28 @@ def test_tensors_that_only_look_alike_do_not(target, known):
         bwkernels.gemm(a, b.view(torch.float16))
 
 
+def test_a_repeated_call_with_out_takes_it_and_keeps_every_check(target, known, monkeypatch):
+    a, b = known
+    out, spare = draw(target, 17, 16)[1:], draw(target, 17 * 16)
+    bwkernels.gemm(a, b, out=out)
+    with monkeypatch.context() as patch:
+        patch.setattr(api, "prepared", None)
+        version = out.zero_()._version
+        assert bwkernels.gemm(a, b, out=out) is out
+    assert out._version > version
+    target.check_equal(out, reference(a, b))
+    if not target.precompiling:
+        with pytest.raises(ValueError, match="out overlaps b"):
+            bwkernels.gemm(a, b, out=b)
+    with pytest.raises(TypeError, match="out"):
+        bwkernels.gemm(a, b, out=3)
+    with pytest.raises(RuntimeError, match="out"):
+        bwkernels.gemm(a, b, out=out.detach().requires_grad_())
+    for other in (spare[1:257].view(16, 16), out.t(), torch._neg_view(out)):
+        assert shortcut.repeat(a, b, other) is None
+        target.check_equal(bwkernels.gemm(a, b, out=other), reference(a, b))
+
+
 def test_a_freed_storage_is_noticed(target):
     a, b = draw(target, 16, 16), draw(target, 16, 16)
     bwkernels.gemm(a, b)
