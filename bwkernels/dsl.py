@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import cute_nvgpu, llvm
+from cutlass._mlir.dialects import builtin, cute_nvgpu, llvm
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cutlass_dsl import BaseDSL
 
@@ -21,7 +21,17 @@ if TYPE_CHECKING:  # The DSL's decorators lose the signature of what they decora
 else:
     from cutlass.cute import jit, kernel
 
-__all__ = ["Registers", "TensorMap", "divide", "jit", "kernel", "ptx", "select", "target_arch"]
+__all__ = [
+    "Registers",
+    "TensorMap",
+    "bit_length",
+    "divide",
+    "jit",
+    "kernel",
+    "ptx",
+    "select",
+    "target_arch",
+]
 
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
@@ -31,7 +41,7 @@ def ptx(
     *operands: Any,
     returns: Sequence[Any] = (),
     updates: Sequence[Any] = (),
-    when: Boolean | None = None,
+    when: Boolean | bool | None = None,
     pure: bool = False,
 ) -> list[Any]:
     """Emit inline PTX and return its results.
@@ -43,7 +53,7 @@ def ptx(
     """
     inputs = [_scalar(operand) for operand in operands]
     types = [*returns, *(type(value) for value in updates)]
-    if when is not None:
+    if when is not None and when is not True:
         text = f"@${len(types) + len(inputs)} {text}"
         inputs.append(Boolean(when))
     constraints = ["=" + _constraint(kind) for kind in types]
@@ -115,6 +125,11 @@ def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
     return quotient, Int32(value) - quotient * divisor
 
 
+def bit_length(value: Int32) -> Int32:
+    """As Python's, for a non-negative number. It works on the host too."""
+    return 32 - Int32(llvm.intr_ctlz(value.ir_value(), is_zero_poison=False))
+
+
 @dataclass(frozen=True)
 class Registers:
     """Values that change inside a loop.
@@ -131,9 +146,9 @@ class Registers:
         registers.set(*values)
         return registers
 
-    def get(self) -> list[Any]:
+    def get(self, span: slice = slice(None)) -> list[Any]:
         kind = self.tensor.element_type
-        return [kind(self.tensor[i]) for i in range(cute.size(self.tensor))]
+        return [kind(self.tensor[i]) for i in range(cute.size(self.tensor))[span]]
 
     def set(self, *values: Any) -> None:
         for i, value in enumerate(values):
@@ -177,6 +192,19 @@ class TensorMap:
         container = Uint8 if padded else None
         atom, _ = cpasync.make_tiled_tma_atom(load, tensor, staged, box, internal_type=container)
         return cls(atom)
+
+    def with_lines(self, lines: Int32) -> "TensorMap":
+        """On the host: the same map, with a box of this many lines.
+
+        The DSL takes a box only at compile time, so this rewrites the byte that holds it, the 57th.
+        """
+        (atom,) = cutlass.extract_mlir_values(self.atom)
+        words = ir.Type.parse("!llvm.struct<(struct<(array<16 x i64>)>)>")
+        encoded = builtin.unrealized_conversion_cast([words], [atom])
+        word = Int64(llvm.extractvalue(Int64.mlir_type, encoded, [0, 0, 7]))
+        encoded = llvm.insertvalue(encoded, (word & ~0xFF | Int64(lines - 1)).ir_value(), [0, 0, 7])
+        atom = builtin.unrealized_conversion_cast([atom.type], [encoded])
+        return TensorMap(cutlass.new_from_mlir_values(self.atom, [atom]))
 
     def address(self) -> Int64:
         kind = ir.Type.parse("!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<128>>")

@@ -57,7 +57,14 @@ class Sizes(NamedTuple):
     b_blocks_inner_stride: int
     b_blocks_outer_stride: int
     tma_store: int  # Whether TMA can write the result.
+    width: int  # Of a tile, once it is trimmed.
+    stages: int  # These three are the `Allotment` for that width.
+    b_stage_bytes: int
+    staging_buffers: int
     clusters: int  # How many to launch.
+    ordered_clusters: int  # `GpcOrder` applies to this many, or none,
+    loose_clusters: int  # and these are its other two counts.
+    small_gpc_clusters: int
     swizzle: int
     along_m: int
     prefetch: int  # K blocks to bring into L2 while the previous kernel still runs.

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from bwkernels.gemm import overlap
+from bwkernels.gemm import gpcs, overlap
 from bwkernels.gemm.arguments import Sizes
 from bwkernels.gemm.copies import Transfer
 from bwkernels.gemm.elements import bits
 from bwkernels.gemm.heuristics import Choice
 from bwkernels.gemm.operands import Operand, data_of
-from bwkernels.gemm.partition import Partition, partition
 from bwkernels.gemm.problem import Problem
 from bwkernels.gemm.validation import Request, named_tensors
 from bwkernels.quant.tensor import QuantizedTensor
+from bwkernels.runtime.device import Device
 from bwkernels.runtime.targets import Target
 
 _MAX_CTAS = 2**31 - 2**13
@@ -55,8 +55,7 @@ class Call(EmptyCall):
         super().__init__(tuple(result.shape), result.dtype)
         spec = choice.spec
         problem = problem.swapped() if spec.swap_ab else problem
-        parts = partition(spec, problem, choice.sms)
-        sizes = launch_sizes(problem, choice, parts)
+        sizes = launch_sizes(problem, choice, target.device)
         self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
         self._sizes_address = ctypes.addressof(self._sizes)
         self._offsets = list(_batch_offsets(problem))
@@ -64,8 +63,8 @@ class Call(EmptyCall):
         self._strides, self._device = result.stride(), request.a.device
         # Each cluster may leave two partial tiles.
         tile = spec.cluster_size * spec.tile[0] * spec.tile[1]
-        self._partials = 2 * parts.clusters * tile if sizes.stream_blocks else 0
-        self._counts = self._partials > 0 or (spec.dynamic and spec.arch == "sm_90a")
+        self._partials = 2 * choice.parts.clusters * tile if sizes.stream_blocks else 0
+        self._counts = self._partials > 0 or spec.draws_tiles
         self._spans = _spans(request)
         self._is_quantized = any(isinstance(x, QuantizedTensor) for x in request[:2])
         self._like_a = type(request.a) is torch.Tensor and request.a.dtype == result.dtype
@@ -88,8 +87,8 @@ class Call(EmptyCall):
             out = torch.empty_strided(
                 self.shape, self._strides, dtype=self.dtype, device=self._device
             )
-        elif self._spans and (self._is_quantized or self._may_overlap(out, a, b, bias, c)):
-            self._check_overlap(out, named_tensors(a=a, b=b, bias=bias, c=c))
+        elif self._spans:
+            self._check_overlap(out, a, b, bias, c)
         scales: tuple[_Maybe, ...] = ()
         if self._is_quantized:
             a, a_scale, a_blocks = self._parts("a.scales", a)
@@ -130,17 +129,13 @@ class Call(EmptyCall):
         copy = self.copies.get(name)
         return data, tensor_scale, scales if copy is None else copy(scales, self._target)
 
-    def _may_overlap(self, out: torch.Tensor, *inputs: _Maybe) -> bool:
+    def _check_overlap(self, out: torch.Tensor, a: Any, b: Any, bias: _Maybe, c: _Maybe) -> None:
+        inputs = {"a": a, "b": b, "bias": bias, "c": c}
+        if self._is_quantized:
+            inputs = named_tensors(**inputs)
         start, spans = out.data_ptr(), self._spans
-        for name, tensor in zip(("a", "b", "bias", "c"), inputs, strict=False):
-            if tensor is not None and -spans["out"] < start - tensor.data_ptr() < spans[name]:
-                return True
-        return False
-
-    def _check_overlap(self, out: torch.Tensor, inputs: dict[str, torch.Tensor]) -> None:
-        start = out.data_ptr()
         for name, tensor in inputs.items():
-            if -self._spans["out"] < start - tensor.data_ptr() < self._spans[name]:
+            if tensor is not None and -spans["out"] < start - tensor.data_ptr() < spans[name]:
                 overlap.check_apart(name, tensor, out)
 
 
@@ -148,8 +143,8 @@ def _address(tensor: _Maybe, offset: int) -> int:
     return 0 if tensor is None else tensor.data_ptr() + offset
 
 
-def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
-    spec, config = choice.spec, choice.config
+def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
+    spec, config, parts = choice
     if parts.tiles * spec.cluster_size > _MAX_CTAS:
         raise ValueError(
             f"a and b give {parts.tiles * spec.cluster_size} tiles of {spec.tile}, "
@@ -157,7 +152,7 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
         )
     outer, inner = problem.batches[-2:]
     stream_blocks = (parts.tiles - parts.whole_tiles) * parts.k_blocks
-    steals_launches = spec.dynamic and spec.arch != "sm_90a"
+    dealing = gpcs.dealing(spec.cluster_size, device)
     return Sizes(
         problem.m,
         problem.n,
@@ -173,7 +168,12 @@ def launch_sizes(problem: Problem, choice: Choice, parts: Partition) -> Sizes:
         *(problem.scale_strides[1], inner.b_scale, outer.b_scale),
         *(inner.a_blocks, outer.a_blocks, inner.b_blocks, outer.b_blocks),
         tma_store=problem.tma_store,
-        clusters=parts.tiles if steals_launches else parts.clusters,
+        width=parts.width,
+        **spec.allotment(parts.width)._asdict(),
+        clusters=parts.tiles if spec.steals_launches else parts.clusters,
+        ordered_clusters=min(parts.clusters, parts.whole_tiles) if config.gpc_order else 0,
+        loose_clusters=dealing.loose,
+        small_gpc_clusters=dealing.small_gpc,
         swizzle=min(config.swizzle or 1, parts.tiles),
         along_m=config.raster == "m",
         prefetch=min(config.prefetch or 0, parts.k_blocks),

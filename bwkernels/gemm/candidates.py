@@ -16,7 +16,13 @@ from bwkernels.gemm.sm100.spec import Sm100Spec
 from bwkernels.gemm.spec import MAX_CLUSTER_SIZE, KernelSpec, Signature
 
 _FREE = GemmConfig()
-_RUN_TIME = ("swizzle", "raster", "prefetch")  # Changing these compiles nothing.
+_RUN_TIME = (
+    "swizzle",
+    "raster",
+    "prefetch",
+    "gpc_order",
+    "trim",
+)  # Changing these compiles nothing.
 
 
 class Demands(NamedTuple):
@@ -44,7 +50,7 @@ def kernels_for(demands: Demands) -> tuple[Kernel, ...]:
         try:
             config = _filled(_bent(default, demands), demands)
             spec = _spec(config, demands)
-            kernels[spec] = dataclasses.replace(config, stages=spec.stages)
+            kernels[spec] = dataclasses.replace(config, stages=spec.stages, max_trim=spec.max_trim)
         except ValueError as error:
             errors[default] = error
     if not kernels:
@@ -118,6 +124,7 @@ def _filled(config: GemmConfig, demands: Demands) -> GemmConfig:
         fast_accum=False,
         pingpong=False,
         stream_k=False,
+        max_trim=config.trim or 0,
     )
     return dataclasses.replace(overlaid(plain, config), **dict.fromkeys(_RUN_TIME))
 
@@ -150,6 +157,7 @@ def _spec(config: GemmConfig, demands: Demands) -> KernelSpec:
     spec = _unchecked_spec(config, demands)
     _check_demands(spec, config, demands)
     spec.check_shape()
+    spec = dataclasses.replace(spec, max_trim=spec.tile[1] - spec.widths[-1])
     if config.stages is None:
         spec = dataclasses.replace(spec, stages=max(2, spec.most_stages()))
     spec.check_stages()
@@ -174,6 +182,7 @@ def _unchecked_spec(config: GemmConfig, demands: Demands) -> KernelSpec:
         weight_stationary=bool(config.weight_stationary),
         fast_accum=bool(config.fast_accum) and hopper and _sums_fp8(demands.signature),
         acc_dtype=config.acc_dtype or torch.float32,
+        max_trim=config.max_trim or 0,
     )
 
 

@@ -29,12 +29,17 @@ class GemmConfig:
     stream_k: bool | None = None
     fast_accum: bool | None = None
     prefetch: int | None = None
+    gpc_order: bool | None = None
+    trim: int | None = None
+    max_trim: int | None = None
 
     def __post_init__(self) -> None:
         for name, parts in (("tile", ("m", "n", "k")), ("cluster", ("m", "n"))):
             object.__setattr__(self, name, _shape(name, getattr(self, name), parts))
-        for name, least in (("stages", 1), ("swizzle", 1), ("split_k", 1), ("prefetch", 0)):
-            check_count(name, getattr(self, name), least)
+        for name in ("stages", "swizzle", "split_k"):
+            check_count(name, getattr(self, name))
+        for name in ("prefetch", "trim", "max_trim"):
+            check_count(name, getattr(self, name), least=0)
         for name in (
             "weight_stationary",
             "use_2cta",
@@ -42,6 +47,7 @@ class GemmConfig:
             "pingpong",
             "stream_k",
             "fast_accum",
+            "gpc_order",
         ):
             check_flag(name, getattr(self, name))
         check_choice("scheduler", self.scheduler, ("static", "dynamic"))

@@ -1,18 +1,22 @@
 """From a problem, and whatever the caller has fixed, to one kernel."""
 
 import dataclasses
-import math
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from bwkernels.gemm import cost, defaults, tuned
-from bwkernels.gemm.candidates import Demands, Kernel, kernels_for, overlaid
+from bwkernels.gemm import defaults, gpcs, tuned
+from bwkernels.gemm.candidates import Demands, kernels_for, overlaid
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.cost import model
+from bwkernels.gemm.cost.figures import figures_of
+from bwkernels.gemm.order import Order, for_gpcs, for_l2
 from bwkernels.gemm.partition import Partition, partition
 from bwkernels.gemm.problem import Problem
 from bwkernels.gemm.spec import KernelSpec, Signature
+from bwkernels.gemm.table import Column, Table, table_for
 from bwkernels.gemm.validation import Request
 from bwkernels.runtime.device import Device, flagship
 
@@ -22,7 +26,30 @@ _PREFETCH_BYTES = 64 * 1024  # For each CTA.
 class Choice(NamedTuple):
     spec: KernelSpec
     config: GemmConfig
-    sms: int
+    parts: Partition
+
+
+class _Comparison(NamedTuple):
+    table: Table
+    parts: Partition
+    orders: list[Order]
+    microseconds: Column  # For each row of the table, in one order after another.
+
+    def choice(self, index: int, fixed: GemmConfig) -> Choice:
+        """Fill in the fields that are run-time values of the kernel."""
+        which, row = divmod(index, len(self.table.kernels))
+        spec, config = self.table.kernels[row]
+        parts, order = self.parts.row(row), self.orders[which]
+        chosen = dataclasses.replace(
+            config,
+            raster="m" if order.along_m[row] else "n",
+            swizzle=int(order.swizzle[row]),
+            gpc_order=order.gpc_order,
+            prefetch=_prefetch(spec, parts),
+        )
+        # What the caller gave for these two is an upper bound.
+        trim, chosen = spec.tile[1] - parts.width, overlaid(chosen, fixed)
+        return Choice(spec, dataclasses.replace(chosen, trim=trim, max_trim=spec.max_trim), parts)
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
@@ -34,19 +61,28 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
                 return choose(problem, device, request._replace(config=saved))
         except ValueError as error:
             warnings.warn(f"ignoring the tuned {saved}: {error}", stacklevel=2)
-    return _complete(_ranked(problem, device, demands)[0], problem, device, demands)
+    compared = _compare(problem, device, demands)
+    return compared.choice(int(compared.microseconds.argmin()), demands.fixed)
 
 
 def alternatives(problem: Problem, device: Device, request: Request) -> list[GemmConfig]:
-    """Every kernel that could serve, with other orders of tiles for the first."""
+    """Each kernel that could serve, at its best width; and other bands of tiles for the first."""
     demands = _demands(problem, device, request)
-    ranked = _ranked(problem, device, demands)
-    best, *others = (_complete(kernel, problem, device, demands).config for kernel in ranked)
+    compared = _compare(problem, device, demands)
+    kernels, firsts = compared.table.kernels, dict[tuple[int, KernelSpec], int]()
+    for index in np.argsort(compared.microseconds, kind="stable").tolist():
+        which, row = divmod(index, len(kernels))
+        if compared.microseconds[index] < np.inf:
+            firsts.setdefault((which, kernels[row].spec), index)
+    best, *others = (compared.choice(index, demands.fixed).config for index in firsts.values())
     orders = [
         overlaid(dataclasses.replace(best, swizzle=width, raster=raster), demands.fixed)
         for width in (4, 16)
         for raster in "mn"
     ]
+    if demands.fixed.gpc_order is None:  # Timing can tell what the model does not know.
+        flipped = dataclasses.replace(demands.fixed, gpc_order=not best.gpc_order)
+        orders.insert(0, choose(problem, device, request._replace(config=flipped)).config)
     return list(dict.fromkeys([best, *others[:3], *orders, *others[3:]]))
 
 
@@ -88,36 +124,23 @@ def _demands(problem: Problem, device: Device, request: Request) -> Demands:
     )
 
 
-def _ranked(problem: Problem, device: Device, demands: Demands) -> list[Kernel]:
-    sms, swapped = _sms(device, demands), problem.swapped()
-
-    def time(kernel: Kernel) -> float:
-        return cost.microseconds(
-            kernel.spec, swapped if kernel.spec.swap_ab else problem, device, sms
-        )
-
-    return sorted(kernels_for(demands), key=time)
-
-
-def _sms(device: Device, demands: Demands) -> int:
-    return min(device.sm_count, demands.max_sms or device.sm_count)
-
-
-def _complete(kernel: Kernel, problem: Problem, device: Device, demands: Demands) -> Choice:
-    """Fill in the fields that are run-time values of the kernel."""
-    (spec, config), sms = kernel, _sms(device, demands)
-    problem = problem.swapped() if spec.swap_ab else problem
-    parts = partition(spec, problem, sms)
-    # Bands run along the longer side, and are so wide that one wave covers a square.
-    along_m = (demands.fixed.raster or ("m" if problem.m >= problem.n else "n")) == "m"
-    along, across = spec.cluster_tile if along_m else spec.cluster_tile[::-1]
-    config = dataclasses.replace(
-        config,
-        raster="m" if along_m else "n",
-        swizzle=max(1, round(math.sqrt(parts.clusters * along / across))),
-        prefetch=_prefetch(spec, parts),
-    )
-    return Choice(spec, overlaid(config, demands.fixed), sms)
+def _compare(problem: Problem, device: Device, demands: Demands) -> _Comparison:
+    table, fixed, figures = table_for(demands), demands.fixed, figures_of(device.arch)
+    parts = partition(table, problem, min(device.sm_count, demands.max_sms or device.sm_count))
+    load = model.load_of(table, problem, parts, device)
+    orders = [] if fixed.gpc_order else [for_l2(table, problem, parts, fixed.raster)]
+    # Unasked, order by GPC only one wave of small clusters, whose tiles follow from their indices.
+    is_free = fixed.gpc_order is None and fixed.swizzle is None and fixed.scheduler != "dynamic"
+    may_pay = (parts.tiles == parts.clusters) & (table.cluster_size <= 4) & ~table.stream_k
+    may_pay &= is_free and gpcs.are_known(device)
+    if fixed.gpc_order or may_pay.any():
+        orders.append(for_gpcs(table, problem, parts, fixed.raster))
+    times = [model.microseconds(figures, table.costs, load, order) for order in orders]
+    if len(times) > 1:
+        times[1][~may_pay] = np.inf
+    for time in times:
+        time[table.is_too_wide(problem)] = np.inf
+    return _Comparison(table, parts, orders, np.concatenate(times))
 
 
 def _prefetch(spec: KernelSpec, parts: Partition) -> int:

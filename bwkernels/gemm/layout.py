@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from bwkernels.gemm.elements import Element, bits
 
@@ -12,7 +13,8 @@ SCALE_TILE_ROWS, SCALE_TILE_COLUMNS, SCALE_TILE_BYTES = 128, 4, 512
 SCALE_LINE_BYTES = 128  # The least that TMA can place in shared memory.
 
 
-def ceil_div(value: int, divisor: int) -> int:
+def ceil_div(value: Any, divisor: Any) -> Any:
+    """Of integers, or of arrays of them."""
     return -(-value // divisor)
 
 
@@ -35,8 +37,9 @@ class TileLayout:
     k_major: bool
     sharers: int  # The CTAs of the cluster that need this very tile.
     padded: bool = False  # Whether TMA spreads each 16 narrow elements over 16 bytes.
+    trims: tuple[int, ...] = (0,)  # The numbers of rows that a launch may leave off.
 
-    @property
+    @cached_property
     def bits(self) -> int:
         """That an element takes up in shared memory."""
         return 8 if self.padded else bits(self.element)
@@ -49,7 +52,7 @@ class TileLayout:
     def line_bytes(self) -> int:
         return (self.depth if self.k_major else self.rows) * self.bits // 8
 
-    @property
+    @cached_property
     def swizzle(self) -> int:
         """The width of a panel in bytes; 16 is no swizzle."""
         return math.gcd(self.line_bytes, 128)
@@ -72,29 +75,35 @@ class TileLayout:
     def panel_bytes(self) -> int:
         return self.lines * self.swizzle
 
-    @property
+    @cached_property
     def loaders(self) -> int:
-        """How many sharers each load and multicast a slice: whole groups of 8 lines."""
-        return math.gcd(self.sharers, self.lines // 8)
+        """How many sharers each load and multicast a slice, which must start on 128 bytes."""
+        lines = math.gcd(self.rows, *self.trims) if self.k_major else self.depth
+        return math.gcd(self.sharers, lines * self.swizzle // 128)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.lines * self.line_bytes
 
-    @property
-    def loaded_bytes(self) -> int:
-        """What TMA counts on a barrier, which leaves the padding out."""
-        return self.rows * self.depth * bits(self.element) // 8
+    @cached_property
+    def row_bytes(self) -> int:
+        """What TMA counts on a barrier for each row, which leaves the padding out."""
+        return self.depth * bits(self.element) // 8
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return round_up(self.bytes, SWIZZLE_PERIOD)
 
-    def offset(self, row: int, k: int) -> int:
+    def loaded_rows(self, rows: int) -> int:
+        """For a stage that is trimmed to `rows`. An MN-major one comes in whole panels."""
+        return rows if self.k_major else round_up(rows, self.panel_width)
+
+    def offset(self, row: int, k: int, panel_bytes: Any = None) -> Any:
         """Where an MMA's operand starts. The hardware swizzles the address afterwards."""
         line, along = (row, k) if self.k_major else (k, row)
         panel, within = divmod(along * self.bits // 8, self.swizzle)
-        return panel * self.panel_bytes + line * self.swizzle + within
+        panel_bytes = self.panel_bytes if panel_bytes is None else panel_bytes
+        return panel * panel_bytes + line * self.swizzle + within
 
     def descriptor_strides(self) -> tuple[int, int]:
         """The "leading" and the "stride" byte offset of the MMA's matrix descriptor."""
@@ -150,6 +159,14 @@ class ScaleLayout:
 
     def offset(self, row_tile: int, k_tile: int) -> int:
         return row_tile * self.panel_bytes + k_tile * SCALE_TILE_BYTES
+
+
+class Allotment(NamedTuple):
+    """How a launch divides the memory for operands and staging. Narrower stages make more."""
+
+    stages: int
+    b_stage_bytes: int
+    staging_buffers: int  # For each epilogue warp.
 
 
 class Piece(NamedTuple):

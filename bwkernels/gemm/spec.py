@@ -2,15 +2,18 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from bwkernels.gemm.elements import BlockScale, Element, bits, name
 from bwkernels.gemm.layout import (
     PIECE_ROWS,
+    SWIZZLE_PERIOD,
+    Allotment,
     Piece,
     ScaleLayout,
     TileLayout,
@@ -23,6 +26,7 @@ SHARED_CAPACITY = 227 * 1024
 MAX_CLUSTER_SIZE = 8
 MMA_K_BYTES = 32  # One MMA reads this much of each row, whatever the type; more on Rubin.
 _MAX_STAGING_BUFFERS = 4
+_MAX_TRIMMED_STAGES = 16
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class KernelSpec(ABC):
     weight_stationary: bool = False
     fast_accum: bool = False
     acc_dtype: torch.dtype = torch.float32
+    max_trim: int = 0  # The most columns that a launch may leave off each tile.
 
     def __str__(self) -> str:
         """A name for logs, files and profilers. It does not tell every two kernels apart."""
@@ -110,6 +115,18 @@ class KernelSpec(ABC):
         """Where each 16-row slab of a warp's accumulator starts, relative to its first."""
 
     @property
+    @abstractmethod
+    def mma_widths(self) -> Sequence[int]:
+        """The N that this kernel's MMAs could be given at run time, in rising order."""
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """What a launch can narrow the tiles to, so as to fill the SMs. The tile's own is first."""
+        n = self.tile[1]
+        narrower = (w for w in reversed(self.mma_widths) if n - self.max_trim <= w < n)
+        return n, *narrower
+
+    @property
     def warp_columns(self) -> int:
         return self.tile[1]
 
@@ -118,17 +135,26 @@ class KernelSpec(ABC):
         """The CTAs that one MMA spans. Each holds its share of A's rows and of B's."""
         return 2 if self.pair else 1
 
-    @property
+    @cached_property
     def cta_rows(self) -> int:
         return self.tile[0] // self.group
 
-    @property
+    @cached_property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1] * self.split_k
 
+    def cluster_tile(self, width: Any) -> tuple[int, Any]:
+        return self.cta_rows * self.cluster[0], width * self.cluster[1]
+
     @property
-    def cluster_tile(self) -> tuple[int, int]:
-        return self.cta_rows * self.cluster[0], self.tile[1] * self.cluster[1]
+    def steals_launches(self) -> bool:
+        """Whether the grid has a cluster for each tile, and those that run cancel the others."""
+        return False
+
+    @property
+    def draws_tiles(self) -> bool:
+        """Whether clusters take every tile, even their first, from a counter in global memory."""
+        return self.dynamic and not self.steals_launches
 
     @property
     def pads(self) -> bool:
@@ -144,7 +170,9 @@ class KernelSpec(ABC):
     def b(self) -> TileLayout:
         types, group = self.signature, self.group
         rows, sharers = self.tile[1] // group, self.cluster[0] // group
-        return self._layout(rows, types.b_dtype, types.b_k_major, sharers)
+        trims = tuple(rows - width // group for width in self.widths)
+        layout = self._layout(rows, types.b_dtype, types.b_k_major, sharers)
+        return dataclasses.replace(layout, trims=trims)
 
     def _layout(self, rows: int, element: Element, k_major: bool, sharers: int) -> TileLayout:
         padded = bits(element) < 8 and self.pads
@@ -172,12 +200,6 @@ class KernelSpec(ABC):
         """Whether the loads of both CTAs of a pair count towards the leader's full barrier."""
         return self.pair
 
-    @property
-    def bytes_per_slot(self) -> int:
-        """What a full barrier expects."""
-        own = self.a.loaded_bytes + self.b.loaded_bytes + self.scale_bytes
-        return 2 * own if self.leader_awaits_loads else own
-
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
         # A piece's rows are best stored 128 bytes at a time. Narrower pieces need less staging,
@@ -185,6 +207,9 @@ class KernelSpec(ABC):
         narrow = self.split_k > 1 or not self.signature.out_n_major
         widest = 32 if narrow else 128 // self.signature.out_dtype.itemsize
         return cut_into_pieces(self.slab_rows, self.warp_columns, widest)
+
+    def may_trim(self, piece: Piece) -> bool:
+        return piece.column + piece.width > self.widths[-1]
 
     @property
     def piece_widths(self) -> tuple[int, ...]:
@@ -200,6 +225,28 @@ class KernelSpec(ABC):
         spare = SHARED_CAPACITY - self._shared_bytes(self.stages, 0)
         fitting = spare // (self.epilogue_warps * self.staging_buffer_bytes)
         return max(1, min(fitting, len(self.pieces), _MAX_STAGING_BUFFERS))
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Of the operands' stages and the staging buffers together."""
+        staging = self.epilogue_warps * self.staging_buffers * self.staging_buffer_bytes
+        return self.stages * (self.a.stage_bytes + self.b.stage_bytes) + staging
+
+    def allotment(self, width: int) -> Allotment:
+        """Stages come first: they must cover a load's latency, and narrow ones pass quickly."""
+        if width == self.tile[1]:
+            return Allotment(self.stages, self.b.stage_bytes, self.staging_buffers)
+        rows = self.b.loaded_rows(width // self.group)
+        b = round_up(self.b.bytes * rows // self.b.rows, SWIZZLE_PERIOD)
+        slot, staging = self.a.stage_bytes + b, self.epilogue_warps * self.staging_buffer_bytes
+        stages = min((self.buffer_bytes - staging) // slot, max(self.stages, _MAX_TRIMMED_STAGES))
+        all_fit = stages * slot + self.staging_buffers * staging <= self.buffer_bytes
+        return Allotment(stages, b, self.staging_buffers if all_fit else 1)
+
+    @property
+    def ring_slots(self) -> int:
+        """The operand ring has barriers for this many stages."""
+        return self.allotment(self.widths[-1]).stages
 
     @property
     def inbox_slot_bytes(self) -> int:
@@ -228,7 +275,8 @@ class KernelSpec(ABC):
     def _shared_bytes(self, stages: int, staging_buffers: int) -> int:
         slot = self.a.stage_bytes + self.b.stage_bytes + self.scale_bytes + 16  # and two barriers
         staging = self.epilogue_warps * staging_buffers * self.staging_buffer_bytes
-        return stages * slot + staging + round_up(self.inbox_bytes, 16) + self.bookkeeping_bytes
+        rest = round_up(self.inbox_bytes, 16) + self.bookkeeping_bytes
+        return stages * slot + staging + rest + (16 * _MAX_TRIMMED_STAGES if self.max_trim else 0)
 
     def check_shape(self) -> None:
         """Raise a ValueError unless the tile and the cluster make sense on this architecture."""

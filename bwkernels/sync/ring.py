@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
-from bwkernels.dsl import Registers, divide, select
+from bwkernels.dsl import Registers, divide, jit, select
 from bwkernels.sync.mbarrier import mbarrier_init, mbarrier_wait
 
 
@@ -33,6 +34,7 @@ class Ring:
     full: cute.Pointer
     empty: cute.Pointer
     stages: Constexpr[int]
+    in_use: Int32 | None = None
 
     @classmethod
     def allocate(cls, smem: SmemAllocator, stages: int) -> "Ring":
@@ -40,6 +42,14 @@ class Ring:
             raise ValueError(f"stages must be at least 1, got {stages}")
         barriers = smem.allocate_array(Int64, 2 * stages, byte_alignment=8)
         return cls(barriers, barriers + stages, stages)
+
+    def shortened(self, stages: Int32) -> "Ring":
+        """The ring of only the first `stages` slots, a number that is known at run time."""
+        return Ring(self.full, self.empty, self.stages, stages)
+
+    @property
+    def length(self) -> Int32 | int:
+        return self.stages if self.in_use is None else self.in_use
 
     def init(self, producers: int, consumers: Int32 | int) -> None:
         """One thread sets how many arrivals fill a slot and how many empty it."""
@@ -72,7 +82,7 @@ class Cursor:
         stage, parity = self.position.get()
         mbarrier_wait(self.awaited + stage, parity, order="relaxed", scope="cluster")
         yield self.ring.slot(stage)
-        wraps = stage == self.ring.stages - 1
+        wraps = stage == self.ring.length - 1
         self.position.set(select(wraps, 0, stage + 1), select(wraps, parity ^ 1, parity))
 
     def current(self) -> Slot:
@@ -82,7 +92,7 @@ class Cursor:
     def previous(self) -> Slot:
         """The slot that was last moved past, for a consumer that releases one step late."""
         stage, _ = self.position.get()
-        return self.ring.slot(select(stage == 0, self.ring.stages, stage) - 1)
+        return self.ring.slot(select(stage == 0, self.ring.length, stage) - 1)
 
     def skip(self, count: Int32 | int) -> None:
         """Move past slots that another consumer takes.
@@ -90,11 +100,12 @@ class Cursor:
         A parity cannot tell laps apart, so wait again only once those slots have been filled.
         """
         stage, parity = self.position.get()
-        laps, stage = divide(stage + count, self.ring.stages)
+        laps, stage = divide(stage + count, self.ring.length)
         self.position.set(stage, parity ^ (laps & 1))
 
+    @jit
     def drain(self) -> None:
         """A producer waits for every slot to come back: no signal may find its CTA gone."""
-        for _ in range(self.ring.stages):
+        for _ in cutlass.range(self.ring.length, unroll=1):
             with self.next():
                 pass

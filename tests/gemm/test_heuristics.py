@@ -68,8 +68,10 @@ def test_batch_invariant_sums_k_in_the_same_steps_for_every_m(arch, dtype, split
 
 def test_blackwell_defaults_follow_the_published_configurations():
     assert explain(BLACKWELL, config=GemmConfig(tile=(256, 256, 64))).config.stages == 6
-    large = explain(BLACKWELL, 16384, 16384, 16384).config
-    assert (large.tile, large.stages, large.scheduler) == ((512, 256, 64), 4, "dynamic")
+    assert explain(BLACKWELL, 32, 28672, 4096).config.swap_ab
+    for size in (4096, 8192, 16384):
+        large = explain(BLACKWELL, size, size, size).config
+        assert (large.tile, large.stages, large.scheduler) == ((512, 256, 64), 4, "dynamic")
     assert explain(BLACKWELL, 8192, 8192, 1024).config.tile == (256, 256, 64)
 
 
@@ -77,6 +79,27 @@ def test_blackwell_defaults_follow_the_published_configurations():
 def test_few_rows_swap_the_operands_and_few_tiles_split_k(arch):
     config = explain(arch, 8, 256, 7168).config
     assert config.swap_ab and config.split_k > 1
+
+
+def test_tiles_are_ordered_by_gpc_only_where_the_gpcs_are_known():
+    shape = 450, 2048, 8192  # One wave of small tiles, which the GPCs' links to L2 hold up.
+    assert explain(HOPPER, *shape).config.gpc_order
+    assert not explain(HOPPER, *shape, config=GemmConfig(gpc_order=False)).config.gpc_order
+    assert not explain(HOPPER, *shape, config=GemmConfig(swizzle=8)).config.gpc_order
+    assert not explain(HOPPER, *shape, sm_count=114).config.gpc_order
+    assert not explain(HOPPER, 8192, 8192, 8192).config.gpc_order
+    plan = explain(BLACKWELL, *shape)
+    assert not plan.config.gpc_order
+    assert any(config.gpc_order for config in plan.alternatives[:8])
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_plans_config_still_works_with_another_tile(arch):
+    """Its trims, which suit the tile that it had, give way."""
+    for shape in random_shapes(40):
+        config = explain(arch, *shape, use_2cta=False).config
+        other = dataclasses.replace(config, tile=(128, 16, 64), stages=None)
+        assert explain(arch, *shape, config=other).config.tile == (128, 16, 64)
 
 
 def test_adding_c_avoids_the_tiles_that_would_spill():

@@ -1,5 +1,7 @@
 """Both kernels are exact across configurations, layouts, ragged shapes and schedules."""
 
+import contextlib
+import dataclasses
 import math
 
 import pytest
@@ -112,6 +114,16 @@ def test_forced_cta_count_holds_for_every_shape(target, use_2cta):
 def test_swizzle_covers_every_tile(target, swizzle, raster):
     config = GemmConfig(tile=(128, 64, 64), swizzle=swizzle, raster=raster)
     check(target, 640, 300, 64, use_2cta=True, config=config)
+
+
+@pytest.mark.parametrize("scheduler", ["static", "dynamic"])
+def test_gpc_order_covers_every_tile_and_forgoes_the_early_start(target, scheduler):
+    config = GemmConfig(tile=(128, 64, 64), cluster=(2, 1), stages=3, scheduler=scheduler)
+    for ordered, m in ((True, 256 * 3), (True, 256 * 7), (False, 256)):
+        emulation = bwkernels.emulate(target.arch, sm_count=132, strict=True)
+        with emulation if target.emulated else contextlib.nullcontext() as run:
+            check(target, m, 64 * 11, 64, config=dataclasses.replace(config, gpc_order=ordered))
+        assert not target.emulated or run.launches[-1].overlaps_previous != ordered
 
 
 @pytest.mark.parametrize("scheduler", ["static", "dynamic"])

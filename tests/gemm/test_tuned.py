@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.gemm import tuned
+from bwkernels.runtime.device import flagship
 
 LARGE = GemmConfig(
     tile=(256, 256, 64),
@@ -34,6 +36,15 @@ def test_a_format_1_file_is_read(file):
     assert tuned.lookup("NVIDIA B200", "large") == LARGE
     assert tuned.lookup("NVIDIA B200", "other") is None
     assert tuned.lookup("NVIDIA H100", "large") is None
+
+
+def test_an_entry_without_the_later_fields_runs_as_it_was_timed(file):
+    a, w = (torch.empty(rows, 8192, dtype=torch.bfloat16, device="meta") for rows in (450, 2048))
+    key = "1x450x2048x8192 ntn bfloat16 bfloat16 bfloat16"
+    entry = {"tile": [128, 128, 64], "cluster": [1, 1], "split_k": 2, "swizzle": 8, "raster": "n"}
+    file.write_text(json.dumps({"format": 1, "devices": {flagship("sm_90a").name: {key: entry}}}))
+    config = bwkernels.explain(a, w.t(), "sm_90a").config
+    assert (config.swizzle, config.trim, config.max_trim, config.gpc_order) == (8, 0, 0, False)
 
 
 def test_saving_merges_and_is_seen_at_once(file):

@@ -20,7 +20,7 @@ _EITHER = {
 SURVIVORS = {
     BLACKWELL: {
         **_EITHER,
-        "parts/load.py load_warp mbarrier.try_wait #2: removed": _SYNC_FOLLOWS,
+        "parts/load.py load_warp mbarrier.try_wait: removed": _SYNC_FOLLOWS,
         "parts/split_k.py finish mbarrier.try_wait: removed": _SYNC_FOLLOWS,
         "schedulers/mailbox.py drain mbarrier.try_wait: removed": _SYNC_FOLLOWS,
         "sm100/converter.py converter_warps mbarrier.try_wait #2: removed": _SYNC_FOLLOWS,

@@ -220,7 +220,7 @@ def test_k13_batches_along_grid_y():
 def test_k14_wrong_accumulator_layout(kernel, warp_bit, shift):
     address = f"mov.u32 mutant_s, %tid.x; bfe.u32 mutant_s, mutant_s, {5 + warp_bit}, 1;"
     address += f"mad.lo.s32 mutant_r, mutant_s, {shift}, {{}};"
-    check(kernel, edited(kernel, "read", r"tcgen05\.ld", operand(-1, address)), "tensor memory")
+    check(kernel, edited(kernel, "_load", r"tcgen05\.ld", operand(-1, address)), "tensor memory")
 
 
 @pytest.mark.parametrize(

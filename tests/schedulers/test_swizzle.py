@@ -13,6 +13,7 @@ from cutlass import Int32, Int64, cute  # noqa: E402
 
 from bwkernels.schedulers import Swizzle  # noqa: E402
 from bwkernels.schedulers.divisor import Divisor  # noqa: E402
+from bwkernels.schedulers.gpc_order import GpcOrder  # noqa: E402
 
 
 @cute.jit
@@ -29,6 +30,14 @@ def write_places(
 def write_divmod(address: Int64, dividend: Int32, divisor: Int32):
     out = cute.make_tensor(cute.make_ptr(Int32, address), 2)
     out[0], out[1] = Divisor.of(divisor).divmod(dividend)
+
+
+@cute.jit
+def write_gpc_order(address: Int64, count: Int32, clusters: Int32, loose: Int32, small: Int32):
+    out = cute.make_tensor(cute.make_ptr(Int32, address), count)
+    order = GpcOrder.build(clusters, loose, small)
+    for i in range(count):
+        out[i] = order.tile(i)
 
 
 @functools.cache
@@ -58,6 +67,27 @@ def test_the_order_crosses_a_band_and_returns_along_the_next():
 
 def test_the_last_tiles_of_the_largest_grid_are_reached():
     assert places(3, 7, 4, True, 1, first=21 * 10**8 - 1) == [(0, 6, 10**8 - 1)]
+
+
+def gpc_order(count, clusters, loose, small):
+    out = torch.full((count,), -1, dtype=torch.int32)
+    compiled(write_gpc_order, 4)(out.data_ptr(), count, clusters, loose, small)
+    return out.tolist()
+
+
+def test_the_gpc_order_permutes_the_first_wave_and_leaves_the_rest():
+    for clusters, loose, small in itertools.product(range(150), (0, 4, 8), (0, 1, 2, 4, 8, 148)):
+        tiles = gpc_order(clusters + 3, clusters, loose, small)
+        assert sorted(tiles[:clusters]) + tiles[clusters:] == list(range(clusters + 3))
+
+
+@pytest.mark.parametrize("small_gpc", range(8))
+def test_each_gpc_of_an_h100_gets_one_run_of_tiles_wherever_the_deal_starts(small_gpc):
+    """Pairs go to four loose TPCs, four times round all GPCs, and then round the seven large."""
+    large = [gpc for gpc in range(8) if gpc != small_gpc]
+    gpcs = ["loose"] * 4 + list(range(8)) * 4 + large * 4
+    by_tile = [gpc for _, gpc in sorted(zip(gpc_order(64, 64, 4, 4), gpcs, strict=True))]
+    assert len(list(itertools.groupby(by_tile))) == 9
 
 
 def test_division_by_multiplication_is_exact():

@@ -13,21 +13,27 @@ from bwkernels.gemm.spec import Signature
 _PAIR = (2, 1)
 _SPLITS = (1, 2, 4, 8)
 _FEW_TILES = (  # and a long K.
-    *(kernel(256, 128, 64, _PAIR, split_k=split) for split in (2, 4)),
-    *(kernel(128, 64, 64, split_k=split) for split in (2, 4, 8)),
+    *(kernel(256, 128, 64, _PAIR, split_k=split, max_trim=64) for split in (2, 4)),
+    *(kernel(128, 64, 64, split_k=split, max_trim=32) for split in (2, 4, 8)),
 )
 _DENSE = (
     kernel(256, 256, 64, _PAIR),
     kernel(512, 256, 64, _PAIR),
-    # Narrower tiles, to fill the SMs in the last wave.
-    *(kernel(256, n, 64, _PAIR) for n in (224, 192, 160, 128)),
-    kernel(256, 64, 128, _PAIR),
+    # Narrower tiles, to fill the SMs in the last wave or, swapped, to fit any number of tokens.
+    *(kernel(256, 240, 64, _PAIR, swap_ab=swap, max_trim=96) for swap in (False, True)),
+    *(kernel(256, 128, 64, _PAIR, swap_ab=swap, max_trim=48) for swap in (False, True)),
+    kernel(256, 64, 128, _PAIR, max_trim=32),
     *(kernel(128, n, 128, _PAIR) for n in (128, 64)),
     kernel(128, 256, 64, _PAIR),
-    kernel(128, 128, 64),
+    kernel(128, 128, 64, max_trim=88),
     *_FEW_TILES,
+    *(kernel(128, 128, 64, swap_ab=True, split_k=split, max_trim=88) for split in (1, 2, 4)),
     # Few rows: the weight takes the MMA's M side.
-    *(kernel(64, n, 128, swap_ab=True, split_k=split) for n in (16, 32, 64) for split in _SPLITS),
+    *(
+        kernel(64, n, 128, swap_ab=True, split_k=split, max_trim=n - 8)
+        for n in (16, 64)
+        for split in _SPLITS
+    ),
 )
 _BLOCK_SCALED = (
     *(kernel(256, n, 64, _PAIR) for n in (256, 192, 128, 64)),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32
+from cutlass import Boolean, Constexpr, Float32, Int32
 
 from bwkernels.dsl import jit
 from bwkernels.gemm.layout import Piece
@@ -22,14 +22,15 @@ class Epilogue:
     exchange: Exchange | None
     row: Int32  # Where this warp's part of a tile starts.
     column: Int32
+    width: Int32  # Of a tile.
 
     @classmethod
     def of_warp(
         cls, plan: Plan, shared: Shared, warp: Int32, row: Int32, column: Int32
     ) -> "Epilogue":
         store = Store.of_warp(plan.spec, plan.result, shared.staging, warp)
-        exchange = None if shared.inbox is None else shared.inbox.exchange(warp)
-        return cls(store, plan.addends, exchange, row, column)
+        exchange = None if shared.inbox is None else shared.inbox.exchange(warp, plan.grid.width)
+        return cls(store, plan.addends, exchange, row, column, plan.grid.width)
 
     def write_tile(
         self, accumulator: Accumulator, work: Work, fetched: Fetched | None = None
@@ -55,11 +56,15 @@ class Epilogue:
         if self.store.spec.signature.out_dtype.is_floating_point:
             sums = [Float32(value) for value in sums]
         if self.addends is not None and fetched is not None:
-            sums = self.addends.apply(sums, fetched, piece, work, self._corner(piece, work))
+            corner, end = self._corner(piece, work), self._end(piece, work)
+            sums = self.addends.apply(sums, fetched, piece, work, corner, end)
         return self.store.rounded(sums)
 
-    def write(self, piece: Piece, words: list[Any], work: Work) -> None:
-        self.store.write(piece.width, words, work, *self._corner(piece, work))
+    @jit
+    def write(self, piece: Constexpr[Piece], words: list[Any], work: Work) -> None:
+        if self._is_kept(piece):
+            row, column = self._corner(piece, work)
+            self.store.write(piece, words, work, row, column, self._end(piece, work))
 
     def finish(self) -> None:
         self.store.finish()
@@ -81,3 +86,11 @@ class Epilogue:
 
     def _corner(self, piece: Piece, work: Work) -> tuple[Int32, Int32]:
         return work.row + self.row + piece.row, work.column + self.column + piece.column
+
+    def _is_kept(self, piece: Piece) -> Boolean | bool:
+        return piece.column < self.store.spec.widths[-1] or piece.column < self.width
+
+    def _end(self, piece: Piece, work: Work) -> Int32:
+        """The first column that is not this piece's to touch: it may be the next tile's."""
+        n = self.store.result.n
+        return cutlass.min(work.column + self.width, n) if self.store.spec.may_trim(piece) else n

@@ -75,7 +75,6 @@ class Addends:
     a_scale: Vector | None
     b_scale: Vector | None
     m: Int32
-    n: Int32
 
     @classmethod
     def build(
@@ -98,7 +97,7 @@ class Addends:
         if fusion.b_scale is not None:
             steps = sizes.b_scale_stride, sizes.b_scale_inner_stride, sizes.b_scale_outer_stride
             b_scale = Vector(torch.float32, False, addresses.b_scale, steps, n)
-        return cls(fusion, spec.swap_ab, alpha, beta, c, bias, a_scale, b_scale, m, n)
+        return cls(fusion, spec.swap_ab, alpha, beta, c, bias, a_scale, b_scale, m)
 
     def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> Fetched:
         def values(vector: Vector | None, kind: str | None) -> list[Any]:
@@ -116,6 +115,7 @@ class Addends:
         piece: Piece,
         work: Work,
         corner: tuple[Int32, Int32],
+        end: Int32,
     ) -> list[Float32]:
         *earlier, last = self._factors(fetched, piece)
         for factors in earlier:
@@ -126,7 +126,7 @@ class Addends:
             biases = [_to_float(self.bias.dtype, bits) for bits in fetched.bias]
             values = list(map(fma, values, last, self.bias.spread(biases, piece)))
         if self.c is not None:
-            addends = self._load_c(self.c, piece, work, *corner)
+            addends = self._load_c(self.c, piece, work, *corner, end)
             values = [fma(c, self.beta, x) for x, c in zip(values, addends, strict=True)]
         if self.fusion.activation is not None:
             values = [ACTIVATIONS[self.fusion.activation](value) for value in values]
@@ -149,13 +149,13 @@ class Addends:
         return [vector.spread(held, piece) for vector, held in vectors]
 
     def _load_c(
-        self, c: Strided, piece: Piece, work: Work, row: Int32, column: Int32
+        self, c: Strided, piece: Piece, work: Work, row: Int32, column: Int32, end: Int32
     ) -> list[Float32]:
         lane = Int32(cute.arch.lane_idx())
         row, column = row + (lane >> 2), column + 2 * (lane & 3)
         first = c.address(work, row, column)
         starts = first, first + c.m_stride * 8
-        rows_inside, columns_left = (row < self.m, row + 8 < self.m), self.n - column
+        rows_inside, columns_left = (row < self.m, row + 8 < self.m), end - column
         values = []
         for i in range(piece.registers):
             half, along = i // 2 % 2, 8 * (i // 4) + i % 2

@@ -1,36 +1,67 @@
 """The load warp."""
 
 import cutlass
-from cutlass import Int32
+from cutlass import Constexpr, Int32
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx
-from bwkernels.gemm.parts.operand import Destination
+from bwkernels.gemm.parts.operand import Destination, Stages
 from bwkernels.gemm.parts.plan import Plan, Shared
+from bwkernels.gemm.parts.scales import ScaleStages
 from bwkernels.gemm.parts.work import Place, Work
+from bwkernels.schedulers import Tiles
 from bwkernels.schedulers.protocol import cluster_index
 
 
 @jit
-def load_warp(plan: Plan, shared: Shared) -> None:
-    """Keep the operand ring full, running ahead of the MMAs and on into the next tile."""
+def load_warp(plan: Plan, shared: Shared, work: Work) -> None:
+    """Keep the operand ring full, running ahead of the MMAs and on into the next tile.
+
+    `work` is what `prepare` gave: every cycle before the first load adds to the kernel's time.
+    """
     place = Place.here(plan.spec)
     tiles, operands = shared.scheduler.tiles(), shared.operands.producer()
-    while tiles.valid():
+    if cutlass.const_expr(plan.spec.draws_tiles):  # Then `work` was only a guess.
         work = plan.grid.work(tiles.current(), place)
-        # One ring ahead of the end: early enough to hide the scheduler's answer.
-        ask_at = cutlass.max(work.k_end - plan.spec.stages, work.k_begin)
-        for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            if k_block == ask_at:
-                tiles.ask_for_next()
-            with operands.next() as slot:
-                _follow_readers(plan)
-                if sync.elect_one():
-                    _load_slot(plan, shared, place, work, k_block, slot)
+    unfilled = Int32(shared.operands.length)  # The stages that nothing has been loaded into yet.
+    while tiles.valid():
+        first_lap = cutlass.min(unfilled, cutlass.max(work.k_end - work.k_begin, 0))
+        middle, unfilled = work.k_begin + first_lap, unfilled - first_lap
+        _load_blocks(plan, shared, tiles, operands, work, work.k_begin, middle, filled=False)
+        _load_blocks(plan, shared, tiles, operands, work, middle, work.k_end, filled=True)
         tiles.advance()
+        if tiles.valid():
+            work = plan.grid.work(tiles.current(), place)
     # Not earlier: the next kernel's prefetches are to fill the lull in memory traffic from here on.
     sync.launch_dependents()
     operands.drain()
+
+
+@jit
+def _load_blocks(
+    plan: Plan,
+    shared: Shared,
+    tiles: Tiles,
+    operands: sync.Cursor,
+    work: Work,
+    begin: Int32,
+    end: Int32,
+    filled: Constexpr[bool],
+) -> None:
+    """`filled` says that each slot has been loaded before. Apart, the two loops decide less."""
+    place = Place.here(plan.spec)
+    # One ring ahead of the tile's end: early enough to hide the scheduler's answer.
+    ask_at = cutlass.max(work.k_end - shared.operands.length, work.k_begin)
+    for k_block in cutlass.range(begin, end, unroll=1):
+        if k_block == ask_at:
+            tiles.ask_for_next()
+        with operands.next() as slot:
+            if cutlass.const_expr(filled):
+                _follow_readers(plan)
+            else:
+                sync.wait_for_previous_kernel()  # As late as can be, with the addresses worked out.
+            if sync.elect_one():
+                _load_slot(plan, shared, place, work, k_block, slot, filled)
 
 
 def _follow_readers(plan: Plan) -> None:
@@ -41,35 +72,64 @@ def _follow_readers(plan: Plan) -> None:
 
 
 def _load_slot(
-    plan: Plan, shared: Shared, place: Place, work: Work, k_block: Int32, slot: sync.Slot
+    plan: Plan,
+    shared: Shared,
+    place: Place,
+    work: Work,
+    k_block: Int32,
+    slot: sync.Slot,
+    filled: bool,
 ) -> None:
-    spec, pair = plan.spec, plan.spec.leader_awaits_loads
+    pair = plan.spec.leader_awaits_loads
     # Where a pair's loads all count towards the leader's barrier, the leader alone arms it.
     arms = place.half() == 0 if pair else None
-    sync.mbarrier_arrive(slot.full, order="relaxed", expect_tx=spec.bytes_per_slot, when=arms)
+    expected = _slot_bytes(plan, place, work, filled)
+    sync.mbarrier_arrive(slot.full, order="relaxed", expect_tx=expected, when=arms)
     barrier = Int32(slot.full.toint())
     if pair:
         barrier = sync.map_to_rank(barrier, place.leader())
-    a = Destination(shared.a.address(slot.stage), place.n, place.a_sharers(), pair)
-    b = Destination(shared.b.address(slot.stage), _b_slice(place), place.b_sharers(), pair)
-    plan.a.load(work, work.row, k_block, a, barrier)
-    plan.b.load(work, _b_row(place, work), k_block, b, barrier)
+
+    def to(buffers: Stages | ScaleStages, slice: Int32, sharers: Int32) -> Destination:
+        return Destination(buffers.address(slot.stage), buffers.panel_bytes, slice, sharers, pair)
+
+    a = to(shared.a, place.n, place.a_sharers())
+    b = to(shared.b, _b_slice(place), place.b_sharers())
+    plan.a.load(work, work.row, k_block, a, barrier, filled)
+    plan.b.load(work, _b_row(plan, place, work), k_block, b, barrier, filled)
     if plan.scales:
-        a = Destination(shared.scales[0].address(slot.stage), place.n, place.a_sharers(), pair)
-        b = Destination(shared.scales[1].address(slot.stage), place.m, place.column(), pair)
+        a = to(shared.scales[0], place.n, place.a_sharers())
+        b = to(shared.scales[1], place.m, place.column())
         plan.scales[0].load(work, work.row, k_block, a, barrier)
         plan.scales[1].load(work, work.column, k_block, b, barrier)
 
 
+def _slot_bytes(plan: Plan, place: Place, work: Work, filled: bool) -> Int32:
+    """What this CTA's full barrier expects."""
+    ctas = 2 if plan.spec.leader_awaits_loads else 1
+    a = plan.a.bytes(work.row, ctas, filled)
+    b = plan.b.bytes(_b_row(plan, place, work), ctas, filled)
+    return a + b + ctas * plan.spec.scale_bytes
+
+
 @jit
-def warm_up(plan: Plan) -> None:
+def prepare(plan: Plan) -> Work:
+    """What the load warp can do while another warp sets up the barriers. Gives its first work."""
+    if sync.elect_one():
+        _prefetch_operand_maps(plan)
+        plan.result.prefetch_maps()
+    work = plan.grid.work(cluster_index(plan.spec.cluster_size), Place.here(plan.spec))
+    _warm_up(plan, work)
+    return work
+
+
+@jit
+def _warm_up(plan: Plan, work: Work) -> None:
     """While the previous kernel finishes, pull the first tile's first blocks into L2.
 
     That kernel may still be writing an operand. No harm comes of it: a prefetch reads no value,
     and those writes go to the same L2.
     """
-    spec, place = plan.spec, Place.here(plan.spec)
-    work = plan.grid.work(cluster_index(spec.cluster_size), place)
+    place = Place.here(plan.spec)
     end = cutlass.min(work.k_begin + plan.prefetch, work.k_end)
     for k_block in cutlass.range(work.k_begin, end, unroll=1):
         if sync.elect_one():
@@ -79,27 +139,20 @@ def warm_up(plan: Plan) -> None:
 @jit
 def _prefetch(plan: Plan, place: Place, work: Work, k_block: Int32) -> None:
     """The tiles of a row need the same A, and those of a column the same B, so they take turns."""
-    height, width = plan.spec.cluster_tile
-    if (k_block - divide(work.column, width)[0]) & (plan.a.turns - 1) == 0:
+    height = plan.spec.cluster_tile(plan.grid.width)[0]
+    if (k_block - plan.grid.cluster_width.divmod(work.column)[0]) & (plan.a.turns - 1) == 0:
         plan.a.prefetch(work, work.row, k_block, place.n)
     if (k_block - divide(work.row, height)[0]) & (plan.b.turns - 1) == 0:
-        plan.b.prefetch(work, _b_row(place, work), k_block, _b_slice(place))
-
-
-@jit
-def prefetch_maps(plan: Plan) -> None:
-    if sync.elect_one():
-        _prefetch_operand_maps(plan)
-        plan.result.prefetch_maps()
+        plan.b.prefetch(work, _b_row(plan, place, work), k_block, _b_slice(place))
 
 
 def _prefetch_operand_maps(plan: Plan) -> None:
-    for tensor_map in (plan.a.map, plan.b.map, *(scales.map for scales in plan.scales)):
+    for tensor_map in (*plan.a.maps, *plan.b.maps, *(scales.map for scales in plan.scales)):
         ptx("prefetch.tensormap [$0];", tensor_map.address())
 
 
-def _b_row(place: Place, work: Work) -> Int32:
-    return work.column + place.half() * place.spec.b.rows
+def _b_row(plan: Plan, place: Place, work: Work) -> Int32:
+    return work.column + place.half() * plan.b.tile_rows
 
 
 def _b_slice(place: Place) -> Int32:

@@ -10,14 +10,14 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import jit
+from bwkernels.dsl import divide, jit
 from bwkernels.gemm.arguments import Addresses, Sizes
-from bwkernels.gemm.layout import SWIZZLE_PERIOD
+from bwkernels.gemm.layout import SWIZZLE_PERIOD, Allotment
 from bwkernels.gemm.parts.fusion import Addends
 from bwkernels.gemm.parts.operand import Operand, Stages
 from bwkernels.gemm.parts.scales import Scales, ScaleStages
 from bwkernels.gemm.parts.split_k import Inbox
-from bwkernels.gemm.parts.store import Result
+from bwkernels.gemm.parts.store import Result, Staging
 from bwkernels.gemm.parts.work import Grid
 from bwkernels.gemm.spec import KernelSpec
 from bwkernels.schedulers import Scheduler
@@ -32,6 +32,7 @@ class Plan:
     result: Result
     addends: Addends | None
     grid: Grid
+    allotment: tuple[Int32, ...]  # Nothing, where the kernel has only one width.
     prefetch: Int32
     counters: Int64
     partials: Int64
@@ -45,25 +46,28 @@ class Shared:
     a: Stages
     b: Stages
     scales: tuple[ScaleStages, ...]
-    staging: Int32
+    staging: Staging
     inbox: Inbox | None
     operands: sync.Ring
     scheduler: Scheduler
 
     @classmethod
     def allocate(
-        cls, smem: SmemAllocator, spec: KernelSpec, scheduler: Callable[[], Scheduler]
+        cls, smem: SmemAllocator, plan: Plan, scheduler: Callable[[], Scheduler]
     ) -> "Shared":
+        spec = plan.spec
+        stages, b_bytes, buffers = plan.allotment or spec.allotment(spec.tile[1])
         # In order of alignment, so that no byte is lost between them.
-        a, b = (
-            Stages.allocate(smem, spec.a, spec.stages),
-            Stages.allocate(smem, spec.b, spec.stages),
-        )
-        staging_bytes = spec.epilogue_warps * spec.staging_buffers * spec.staging_buffer_bytes
-        staging = Int32(smem.allocate(staging_bytes, SWIZZLE_PERIOD).toint())
+        start = Int32(smem.allocate(spec.buffer_bytes, SWIZZLE_PERIOD).toint())
+        a = Stages(spec.a, start, Int32(spec.a.stage_bytes), Int32(spec.a.panel_bytes))
+        has_short_panels = spec.max_trim and spec.b.k_major
+        b_panel = plan.b.tile_rows * spec.b.swizzle if has_short_panels else spec.b.panel_bytes
+        b = Stages(spec.b, a.address(stages), Int32(b_bytes), Int32(b_panel))
+        staging = Staging(b.address(stages), Int32(buffers))
         scales = tuple(ScaleStages.allocate(smem, layout, spec.stages) for layout in spec.scales)
         inbox = Inbox.allocate(smem, spec) if spec.split_k > 1 else None
-        operands = sync.Ring.allocate(smem, spec.stages)
+        operands = sync.Ring.allocate(smem, spec.ring_slots)
+        operands = operands.shortened(stages) if spec.max_trim else operands
         return cls(a, b, scales, staging, inbox, operands, scheduler())
 
     def init(self, slot_releases: Int32 | int, tile_readers: int) -> None:
@@ -110,14 +114,20 @@ def launch(
     )
     a_strides = sizes.a_line_stride, sizes.a_inner_stride, sizes.a_outer_stride
     b_strides = sizes.b_line_stride, sizes.b_inner_stride, sizes.b_outer_stride
+    a_rows, b_rows = Int32(spec.cta_rows), divide(sizes.width, spec.group)[0]
     plan = Plan(
         spec,
-        Operand.build(spec.a, a, sizes.m, a_strides, sizes, sizes.a_readers, sizes.a_streams),
-        Operand.build(spec.b, b, sizes.n, b_strides, sizes, sizes.b_readers, sizes.b_streams),
+        Operand.build(
+            spec.a, a, sizes.m, a_rows, a_strides, sizes, sizes.a_readers, sizes.a_streams
+        ),
+        Operand.build(
+            spec.b, b, sizes.n, b_rows, b_strides, sizes, sizes.b_readers, sizes.b_streams
+        ),
         _build_scales(spec, addresses, sizes),
         Result.build(spec, out, sizes),
         Addends.build(spec, alpha, beta, addresses, sizes),
         Grid.build(spec, sizes),
+        tuple(Int32(getattr(sizes, name)) for name in Allotment._fields if spec.max_trim),
         Int32(sizes.prefetch),
         counters,
         partials,
@@ -128,7 +138,8 @@ def launch(
         block=(32 * spec.warps, 1, 1),
         cluster=(spec.cluster_size, 1, 1),
         min_blocks_per_mp=1,  # Without a bound on registers, setmaxnreg is ignored.
-        use_pdl=True,
+        # Clusters that start early go wherever an SM falls free, which `GpcOrder` cannot foresee.
+        use_pdl=sizes.ordered_clusters == 0,
         stream=stream,
     )
 

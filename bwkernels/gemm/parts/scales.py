@@ -14,7 +14,7 @@ from bwkernels.gemm.layout import (
     SCALE_TILE_ROWS,
     ScaleLayout,
 )
-from bwkernels.gemm.parts.operand import EVICT_NORMAL, Destination, load_slices
+from bwkernels.gemm.parts.operand import EVICT_NORMAL, Box, Destination, load_slices
 from bwkernels.gemm.parts.work import Work
 
 
@@ -56,13 +56,15 @@ class Scales:
         return cls(layout, tensor_map, Int32(inner), Int32(outer))
 
     def load(self, work: Work, row: Int32, k_block: Int32, to: Destination, barrier: Int32) -> None:
-        """One thread loads this CTA's slice. Past an edge TMA gives zeros, as for the operand."""
+        """One thread loads this CTA's slice. Past an edge TMA gives zeros."""
         layout = self.layout
         line = k_block * layout.lines + to.slice * (layout.lines // layout.loaders)
         first = divide(row, SCALE_TILE_ROWS)[0]
         batch = work.inner_batch * self.inner_step, work.outer_batch * self.outer_step
-        boxes = [[self.map.address(), 0, line, first + i, *batch] for i in range(layout.row_tiles)]
-        load_slices(layout, boxes, to, barrier, Int64(EVICT_NORMAL))
+        corners = [[0, line, first + i, *batch] for i in range(layout.row_tiles)]
+        boxes = [Box(self.map.address(), corner) for corner in corners]
+        slice_bytes = layout.panel_bytes // layout.loaders
+        load_slices(layout, boxes, slice_bytes, to, barrier, Int64(EVICT_NORMAL))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class ScaleStages:
     def allocate(cls, smem: SmemAllocator, layout: ScaleLayout, stages: int) -> "ScaleStages":
         buffers: cute.Pointer = smem.allocate(stages * layout.bytes, SCALE_LINE_BYTES)
         return cls(layout, Int32(buffers.toint()))
+
+    @property
+    def panel_bytes(self) -> Int32:
+        return Int32(self.layout.panel_bytes)
 
     def address(self, stage: Int32) -> Int32:
         return self.base + stage * self.layout.bytes

@@ -13,7 +13,7 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx, select
-from bwkernels.gemm.layout import Piece
+from bwkernels.gemm.layout import PIECE_ROWS, Piece
 from bwkernels.gemm.parts.work import Place
 from bwkernels.gemm.spec import KernelSpec
 
@@ -46,10 +46,15 @@ class Inbox:
         """The splits that are dealt a piece. A small tile has too few to go round."""
         return min(self.spec.split_k, self.spec.epilogue_warps * len(self.spec.pieces))
 
-    def exchange(self, warp: Int32) -> "Exchange":
-        return Exchange(
-            self, Place.here(self.spec), warp, self.ring.producer(), self.ring.consumer()
-        )
+    @property
+    def columns_always_sent(self) -> int:
+        """Enough that every owner waits for some sums, however far the tile is trimmed."""
+        last_dealt = self.spec.pieces[(self.owners - 1) // self.spec.epilogue_warps]
+        return max(self.spec.widths[-1], last_dealt.column + 8)
+
+    def exchange(self, warp: Int32, width: Int32) -> "Exchange":
+        cursors = self.ring.producer(), self.ring.consumer()
+        return Exchange(self, Place.here(self.spec), warp, width, *cursors)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Exchange:
     inbox: Inbox
     place: Place
     warp: Int32
+    width: Int32  # Of a tile.
     sending: sync.Cursor
     receiving: sync.Cursor
 
@@ -83,11 +89,13 @@ class Exchange:
 
     def total(self, number: int, own: list[Float32]) -> list[Float32]:
         total: list[Float32] = []
+        column = self.inbox.spec.pieces[number].column
         for split in range(self.inbox.spec.split_k):
             address, part = self._address(number, split), []
             for i in range(0, len(own), 4):
                 load = f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4+{128 * i}];"
-                part += ptx(load, address, updates=own[i : i + 4], when=split != self.place.split)
+                sent = (split != self.place.split) & self._is_kept(column + 2 * i)
+                part += ptx(load, address, updates=own[i : i + 4], when=sent)
             total = [x + y for x, y in zip(total, part, strict=True)] if total else part
         return total
 
@@ -112,17 +120,31 @@ class Exchange:
         barrier = sync.map_to_rank(full, owner)
         for i in range(0, len(values), 4):
             text = f"{_SEND} [$0+{128 * i}], {{$2, $3, $4, $5}}, [$1];"
-            ptx(text, address, barrier, *values[i : i + 4])
+            kept = self._is_kept(self.inbox.spec.pieces[number].column + 2 * i)
+            ptx(text, address, barrier, *values[i : i + 4], when=kept)
+
+    def _is_kept(self, column: int) -> Boolean | bool:
+        """Whether the eight columns from here are sent. Trimmed ones are only dead weight."""
+        return column < self.inbox.columns_always_sent or column < self.width
 
     def _incoming_bytes(self) -> Int32:
         spec = self.inbox.spec
-        owned = [select(self.owns(i), piece.registers, 0) for i, piece in enumerate(spec.pieces)]
-        return sum(owned) * (32 * 4 * (spec.split_k - 1))
+        owned = [
+            select(self.owns(number) & self._is_kept(piece.column + column), 1, 0)
+            for number, piece in enumerate(spec.pieces)
+            for column in range(0, piece.width, 8)
+        ]
+        return sum(owned) * (PIECE_ROWS * 8 * 4 * (spec.split_k - 1))
 
     def _deal(self, number: int) -> tuple[Int32, Int32]:
-        """A piece's position among its owner's, and that owner."""
+        """A piece's position among its owner's, and that owner.
+
+        Each column of pieces is dealt in full, so trimming leaves the shares even, and starts one
+        warp later than the last, so that a warp's pieces go to different owners.
+        """
         spec = self.inbox.spec
-        return divide(self.warp * len(spec.pieces) + number, spec.split_k)
+        warps = spec.epilogue_warps
+        return divide(number * warps + divide(self.warp + number, warps)[1], spec.split_k)
 
     def _address(self, number: int, sender: Any) -> Int32:
         spec, (position, owner) = self.inbox.spec, self._deal(number)

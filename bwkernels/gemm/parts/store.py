@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int16, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 
 from bwkernels import sync
 from bwkernels.dsl import Registers, TensorMap, divide, jit, ptx, select
-from bwkernels.gemm.layout import PIECE_ROWS
+from bwkernels.gemm.layout import PIECE_ROWS, Piece
 from bwkernels.gemm.parts.types import DSL_TYPES, PTX_TYPES, registers
 from bwkernels.gemm.parts.work import Work
 from bwkernels.gemm.spec import KernelSpec
@@ -69,18 +69,24 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Staging:
+    base: Int32
+    buffers: Int32  # For each warp: as many as the spec says or, to make room for a stage, one.
+
+
+@dataclass(frozen=True)
 class Store:
     """One warp's staging buffers."""
 
     spec: Constexpr[KernelSpec]
     result: Result
-    base: Int32
+    staging: Staging
     turn: Registers  # It runs on across tiles: the last tile's stores may still be reading.
 
     @classmethod
-    def of_warp(cls, spec: KernelSpec, result: Result, staging: Int32, warp: Int32) -> "Store":
-        base = staging + warp * (spec.staging_buffers * spec.staging_buffer_bytes)
-        return cls(spec, result, base, Registers.holding(0))
+    def of_warp(cls, spec: KernelSpec, result: Result, staging: Staging, warp: Int32) -> "Store":
+        base = staging.base + warp * staging.buffers * spec.staging_buffer_bytes
+        return cls(spec, result, Staging(base, staging.buffers), Registers.holding(0))
 
     def rounded(self, values: list[Any]) -> list[Any]:
         """A piece's values as the 32-bit words that are stored."""
@@ -93,18 +99,27 @@ class Store:
 
     @jit
     def write(
-        self, width: Constexpr[int], words: list[Any], work: Work, row: Int32, column: Int32
+        self,
+        piece: Constexpr[Piece],
+        words: list[Any],
+        work: Work,
+        row: Int32,
+        column: Int32,
+        end: Int32,
     ) -> None:
-        """Store a rounded piece, with its first element at (row, column)."""
-        spec = self.spec
+        """Store a rounded piece with its first element at (row, column), up to the column `end`."""
+        spec, width = self.spec, piece.width
         (turn,) = self.turn.get()
-        buffer = self.base + turn * spec.staging_buffer_bytes
-        self.turn.set(select(turn == spec.staging_buffers - 1, 0, turn + 1))
+        buffer = self.staging.base + turn * spec.staging_buffer_bytes
+        self.turn.set(select(turn == self.staging.buffers - 1, 0, turn + 1))
         # The store that used this buffer last must have read it; the later ones may still run.
         ptx(f"cp.async.bulk.wait_group.read {spec.staging_buffers - 1};")
+        if cutlass.const_expr(spec.max_trim > 0 and spec.staging_buffers > 1):
+            ptx("cp.async.bulk.wait_group.read 0;", when=self.staging.buffers == 1)
         sync.sync_warp()
         _stage(spec, buffer, width, words)
-        if self.result.by_tma != 0:
+        # TMA cuts a box short only where the result ends.
+        if (self.result.by_tma != 0) & (end >= cutlass.min(column + width, self.result.n)):
             sync.fence_proxy_async()  # TMA is about to read what these lanes wrote.
             sync.sync_warp()
             if sync.elect_one():
@@ -117,40 +132,59 @@ class Store:
                     work.outer_batch,
                     buffer,
                 )
-                ptx("cp.async.bulk.commit_group;")
         else:
             sync.sync_warp()
-            self._copy_by_lanes(buffer, width, work, row, column)
+            if spec.may_trim(piece) and self.result.by_tma != 0:
+                self._copy_by_lanes(buffer, width, 16, work, row, column, end)
+            else:
+                size = spec.signature.out_dtype.itemsize
+                self._copy_by_lanes(buffer, width, size, work, row, column, end)
+        ptx("cp.async.bulk.commit_group;")  # Even if empty: the wait counts one for each turn.
 
     @jit
     def _copy_by_lanes(
-        self, buffer: Int32, width: Constexpr[int], work: Work, row: Int32, column: Int32
+        self,
+        buffer: Int32,
+        width: Constexpr[int],
+        unit: Constexpr[int],
+        work: Work,
+        row: Int32,
+        column: Int32,
+        end: Int32,
     ) -> None:
-        """Store element by element, neighbouring lanes to neighbouring addresses.
+        """Store `unit` bytes at a time, neighbouring lanes to neighbouring addresses.
 
         TMA writes whole aligned 16-byte chunks, so it cannot serve a result whose lines start or
-        end inside one.
+        end inside one: there a unit is one element.
         """
         spec, result = self.spec, self.result
         size = spec.signature.out_dtype.itemsize
         length, lines = _memory_order(spec, PIECE_ROWS, width)
-        length_left, lines_left = _memory_order(spec, result.m - row, result.n - column)
+        length_left, lines_left = _memory_order(spec, result.m - row, end - column)
         step, line_step = _memory_order(spec, result.tensor.m_stride, result.tensor.n_stride)
-        first_line, first = divide(cute.arch.lane_idx(), length)
+        at_once = 32 * unit // size
+        first_line, first = divide(cute.arch.lane_idx() * (unit // size), length)
+        first_line = divide(first_line, lines)[1]  # In a tiny piece, spare lanes repeat the others.
         corner = result.tensor.address(work, row, column) + step * first
-        for group in cutlass.range(0, lines, max(1, 32 // length), unroll=4):
+        for group in cutlass.range(0, lines, max(1, at_once // length), unroll=4):
             line = first_line + group
-            for along in cutlass.range_constexpr(0, length, 32):
+            for along in cutlass.range_constexpr(0, length, at_once):
                 source = buffer + swizzled(line, (first + along) * size, length * size)
-                kind = Int16 if size == 2 else Int32
-                (value,) = ptx(f"ld.shared.b{8 * size} $0, [$1];", source, returns=[kind])
                 inside = (line < lines_left) & (first + along < length_left)
-                target = corner + step * along + line_step * line
-                ptx(f"st.global.b{8 * size} [$0], $1;", target, value, when=inside)
+                _copy(source, corner + step * along + line_step * line, unit, inside)
 
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it. Their writes need no waiting for."""
         ptx("cp.async.bulk.wait_group.read 0;")
+
+
+def _copy(source: Int32, target: Int64, size: int, when: Boolean) -> None:
+    """From shared to global memory."""
+    kind, count = Int16 if size == 2 else Int32, max(1, size // 4)
+    shape = f"v{count}.b32" if count > 1 else f"b{8 * size}"
+    load = f"ld.shared.{shape} {registers(0, count)}, [${count}];"
+    values = ptx(load, source, returns=[kind] * count)  # Predicated, it would spill.
+    ptx(f"st.global.{shape} [$0], {registers(1, count)};", target, *values, when=when)
 
 
 def _memory_order(spec: KernelSpec, of_m: Any, of_n: Any) -> tuple[Any, Any]:

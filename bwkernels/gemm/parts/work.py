@@ -1,6 +1,6 @@
 """From a scheduler's index to the rows, columns and K blocks that one CTA works on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from cutlass import Constexpr, Int32
@@ -11,6 +11,7 @@ from bwkernels.gemm.parts.stream_k import StreamK
 from bwkernels.gemm.spec import KernelSpec
 from bwkernels.schedulers import Swizzle
 from bwkernels.schedulers.divisor import Divisor
+from bwkernels.schedulers.gpc_order import GpcOrder
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Place:
 class Work:
     """What one CTA does for one index. At a ragged edge it may lie wholly outside the result.
 
-    Such a CTA still takes part in every barrier; TMA feeds it zeros and drops its stores.
+    Such a CTA still takes part in every barrier; it multiplies rubbish, and TMA drops its stores.
     """
 
     row: Int32
@@ -109,9 +110,16 @@ class Work:
     k_begin: Int32
     k_end: Int32
 
+    @classmethod
+    def none(cls) -> "Work":
+        return cls(*(Int32(0) for _ in fields(cls)))
+
 
 @dataclass(frozen=True)
 class Grid:
+    width: Int32
+    cluster_width: Divisor
+    gpc_order: GpcOrder
     swizzle: Swizzle
     inner_batches: Divisor
     k_blocks: Int32
@@ -120,9 +128,13 @@ class Grid:
 
     @classmethod
     def build(cls, spec: KernelSpec, sizes: Any) -> "Grid":
-        height, width = spec.cluster_tile
+        height, width = spec.cluster_tile(Int32(sizes.width))
         counts = divide(sizes.m + height - 1, height)[0], divide(sizes.n + width - 1, width)[0]
+        dealing = sizes.ordered_clusters, sizes.loose_clusters, sizes.small_gpc_clusters
         return cls(
+            Int32(sizes.width),
+            Divisor.of(width),
+            GpcOrder.build(*map(Int32, dealing)),
             Swizzle.build(*counts, Int32(sizes.swizzle), sizes.along_m != 0),
             Divisor.of(Int32(sizes.inner_batches)),
             Int32(sizes.k_blocks),
@@ -138,8 +150,8 @@ class Grid:
             index, k_begin, k_end = self.stream_k.segment(index)
             index = select(k_begin < k_end, index, 0)
         # The swizzle moves whole clusters, so it never parts a pair or the CTAs of a multicast.
-        m, n, batch = self.swizzle.place(index)
+        m, n, batch = self.swizzle.place(self.gpc_order.tile(index))
         outer, inner = self.inner_batches.divmod(batch)
         row = (m * spec.cluster[0] + place.m) * spec.cta_rows
-        column = (n * spec.cluster[1] + place.n) * spec.tile[1]
+        column = (n * spec.cluster[1] + place.n) * self.width
         return Work(row, column, inner, outer, k_begin, k_end)

@@ -22,11 +22,12 @@ def epilogue_warps(
     leader = place.leader()
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
+        sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
         fetched = epilogue.fetch(work)  # Bias and scales arrive while the MMAs still run.
         with results.next() as result:
             sync.tcgen05_fence_after_thread_sync()  # The reads come after the MMAs.
             address = tmem + offset + result.stage * spec.accumulator_columns
-            epilogue.write_tile(Accumulator(spec, address), work, fetched)
+            epilogue.write_tile(Accumulator(spec, address, plan.grid.width), work, fetched)
             # The reads are complete, and ordered before the signal that lets MMAs overwrite them.
             sync.tmem_wait_load()
             sync.tcgen05_fence_before_thread_sync()

@@ -23,32 +23,36 @@ class Feed(Protocol):
         """One thread issues the stage's MMAs."""
 
 
-def choose_feed(place: Place, shared: Shared, converted: sync.Ring | None, tmem: Int32) -> Feed:
+def choose_feed(
+    place: Place, shared: Shared, width: Int32, converted: sync.Ring | None, tmem: Int32
+) -> Feed:
     spec = place.spec
     if converted is not None:
-        return ConvertedFeed(place, shared, converted.consumer(), tmem + spec.operand_column)
+        return ConvertedFeed(place, shared, width, converted.consumer(), tmem + spec.operand_column)
     if spec.scales:
-        return ScaledFeed(place, shared, tmem + spec.operand_column)
-    return PlainFeed(place, shared)
+        return ScaledFeed(place, shared, width, tmem + spec.operand_column)
+    return PlainFeed(place, shared, width)
 
 
 @dataclass(frozen=True)
 class PlainFeed:
     place: Place
     shared: Shared
+    width: Int32
 
     def ready(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def multiply(self, work: Work, stage: Int32, accumulator: Int32, accumulate: Boolean) -> None:
         a, b = describe(self.shared.a, stage), describe(self.shared.b, stage)
-        multiply(self.place.spec, accumulator, a, b, accumulate)
+        multiply(self.place.spec, accumulator, a, b, self.width, accumulate)
 
 
 @dataclass(frozen=True)
 class ScaledFeed:
     place: Place
     shared: Shared
+    width: Int32
     tmem: Int32
 
     def ready(self) -> AbstractContextManager[None]:
@@ -60,13 +64,14 @@ class ScaledFeed:
         # needs no barrier. The commit that frees the slot covers the copies too.
         scales = block_scales.copy(spec, self.shared.scales, stage, self.tmem, work)
         a, b = describe(self.shared.a, stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, accumulate, scales)
+        multiply(spec, accumulator, a, b, self.width, accumulate, scales)
 
 
 @dataclass(frozen=True)
 class ConvertedFeed:
     place: Place
     shared: Shared
+    width: Int32
     buffers: sync.Cursor
     tmem: Int32
 
@@ -79,7 +84,7 @@ class ConvertedFeed:
     def multiply(self, work: Work, stage: Int32, accumulator: Int32, accumulate: Boolean) -> None:
         spec, buffer = self.place.spec, self.buffers.current()
         a = Converted.of_stage(spec, self.tmem, buffer.stage)
-        multiply(spec, accumulator, a, describe(self.shared.b, stage), accumulate)
+        multiply(spec, accumulator, a, describe(self.shared.b, stage), self.width, accumulate)
         signal_when_done(self.place, buffer.empty, self.place.group())
 
 

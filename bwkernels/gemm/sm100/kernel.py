@@ -11,9 +11,9 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
-from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
+from bwkernels.gemm.parts.load import load_warp, prepare
 from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
-from bwkernels.gemm.parts.work import Place
+from bwkernels.gemm.parts.work import Place, Work
 from bwkernels.gemm.sm100.converter import converter_warps
 from bwkernels.gemm.sm100.epilogue import epilogue_warps
 from bwkernels.gemm.sm100.mma import mma_warp
@@ -27,8 +27,9 @@ def bwkernels_sm100(plan: Plan) -> None:
     warp = Int32(cute.arch.warp_idx())
     mma, load, scheduler = range(spec.epilogue_warps + spec.converter_warps, spec.warps)
     shared, accumulators, converted, tmem_slot = _allocate(plan)
+    work = Work.none()
     if warp == load:
-        prefetch_maps(plan)
+        work = prepare(plan)
     elif warp == scheduler and sync.elect_one():
         _init_barriers(spec, shared, accumulators, converted)
     if const_expr(spec.cluster_size > 1):
@@ -36,13 +37,10 @@ def bwkernels_sm100(plan: Plan) -> None:
     if warp == mma:
         sync.tmem_alloc(tmem_slot, spec.tmem_columns, pair=spec.pair)
         sync.tmem_relinquish(pair=spec.pair)
-    elif warp == load:
-        warm_up(plan)
     # Publishes the barriers and the address. It also keeps the load warp from letting the next
     # kernel in before the allocation: that one could take the tensor memory and wait for this one.
     sync.sync_threads()
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
-    sync.wait_for_previous_kernel()
 
     if warp < spec.epilogue_warps:
         epilogue_warps(plan, shared, accumulators, tmem, warp)
@@ -51,7 +49,7 @@ def bwkernels_sm100(plan: Plan) -> None:
             assert converted is not None
             converter_warps(plan, shared, converted, tmem, warp - spec.epilogue_warps)
     elif warp == load:
-        load_warp(plan, shared)
+        load_warp(plan, shared, work)
     elif warp == mma and Place.here(spec).half() == 0:
         mma_warp(plan, shared, accumulators, converted, tmem)
     elif warp == scheduler and sync.block_rank_in_cluster() == 0:
@@ -72,7 +70,7 @@ def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, sync.Ring | None, cute.Poi
             return ClcScheduler.allocate(smem, spec.cluster_size, on_demand=True)
         return StaticScheduler(plan.grid.units, spec.cluster_size)
 
-    shared = Shared.allocate(smem, spec, scheduler)
+    shared = Shared.allocate(smem, plan, scheduler)
     accumulators = sync.Ring.allocate(smem, spec.accumulators)
     converted = sync.Ring.allocate(smem, spec.converted_stages) if spec.converter_warps else None
     return shared, accumulators, converted, smem.allocate_array(Int32, 1, byte_alignment=4)

@@ -17,7 +17,10 @@ def mma_warp(
     """Multiply each tile into a free accumulator. In a pair, the leader does this for both."""
     spec, place = plan.spec, Place.here(plan.spec)
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
-    results, feed = accumulators.producer(), choose_feed(place, shared, converted, tmem)
+    results, feed = (
+        accumulators.producer(),
+        choose_feed(place, shared, plan.grid.width, converted, tmem),
+    )
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
         with results.next() as result:

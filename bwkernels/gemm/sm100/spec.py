@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -69,6 +70,17 @@ class Sm100Spec(KernelSpec):
     @property
     def mma_k(self) -> int:
         return self.instruction.form.k
+
+    @property
+    def mma_widths(self) -> Sequence[int]:
+        """None where N also decides which lanes hold a column, or where its scales start."""
+        if self.column_groups > 1 or self.signature.block_scale is not None:
+            return ()
+        return self._tiles(self.instruction.form).n
+
+    @property
+    def steals_launches(self) -> bool:
+        return self.dynamic
 
     @property
     def pads(self) -> bool:

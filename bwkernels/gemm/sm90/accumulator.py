@@ -39,14 +39,14 @@ class Accumulator(ABC):
         release()
 
     def read(self, piece: Piece) -> list[Any]:
-        return self.registers.get()[self._span(piece.slab, piece.column, piece.width)]
+        return self.registers.get(self._span(piece.slab, piece.column, piece.width))
 
     def _span(self, slab: int, column: int, width: int) -> slice:
         first = (slab * self.spec.tile[1] + column) // 2
         return slice(first, first + width // 2)
 
 
-def accumulator_of(spec: Sm90Spec, part: Int32, warp_row: Int32) -> Accumulator:
+def accumulator_of(spec: Sm90Spec, part: Int32, warp_row: Int32, width: Int32) -> Accumulator:
     """For the warp that starts at `warp_row`, in the warpgroup that has this `part` of the tile."""
     zeros = Registers.holding(*[0] * spec.accumulators, kind=wgmma.sum_type(spec))
     if spec.signature.converts:
@@ -55,25 +55,19 @@ def accumulator_of(spec: Sm90Spec, part: Int32, warp_row: Int32) -> Accumulator:
     if spec.promotes:
         partial = Registers.holding(*[0] * spec.working_registers, kind=Float32)
         return Promoting(spec, zeros, offset, partial)
-    return Direct(spec, zeros, offset)
+    return Direct(spec, zeros, offset, width)
 
 
 @dataclass(frozen=True)
 class Direct(Accumulator):
     """The tensor core keeps the sums, and one stage's MMAs queue behind the last's."""
 
+    width: Int32
+
     def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
-        spec, sums = self.spec, self.registers.get()
-        a_tile, b_tile = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
-        wgmma.fence()
-        for k, (slab, row) in product(
-            range(0, spec.tile[2], spec.mma_k), enumerate(spec.slab_rows)
-        ):
-            mine, adds = self._span(slab, 0, spec.tile[1]), release is not None or k > 0
-            operands = a_tile.at(row, k), b_tile.at(0, k)
-            sums[mine] = wgmma.start(spec, *operands, sums[mine], accumulate=adds)
-        wgmma.commit()
-        self.registers.set(*sums)
+        tiles = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
+        sums, adds = self.registers.get(), release is not None
+        self.registers.set(*wgmma.start_stage(self.spec, *tiles, sums, self.width, accumulate=adds))
         if release is not None:
             wgmma.wait_for_all_but_last()
             release()

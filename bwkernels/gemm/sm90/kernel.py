@@ -7,9 +7,9 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
-from bwkernels.gemm.parts.load import load_warp, prefetch_maps, warm_up
+from bwkernels.gemm.parts.load import load_warp, prepare
 from bwkernels.gemm.parts.plan import Plan, Shared, launch, launch_arguments, meet_cluster
-from bwkernels.gemm.parts.work import Place
+from bwkernels.gemm.parts.work import Place, Work
 from bwkernels.gemm.sm90.mma import consumer_warps
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from bwkernels.schedulers import AtomicScheduler, Scheduler, StaticScheduler
@@ -21,14 +21,12 @@ def bwkernels_sm90(plan: Plan) -> None:
     warp = Int32(cute.arch.warp_idx())
     load, scheduler = spec.epilogue_warps, spec.epilogue_warps + 1
     shared, turns = _allocate(plan)
+    work = Work.none()
     if warp == load:
-        prefetch_maps(plan)
+        work = prepare(plan)
     elif warp == scheduler and sync.elect_one():
         _init_barriers(spec, shared, turns)
     meet_cluster(spec)
-    if warp == load:
-        warm_up(plan)
-    sync.wait_for_previous_kernel()
 
     # No sync ends the kernel: each ring's producer drains it, so no signal finds its CTA gone.
     if warp < load:
@@ -37,8 +35,9 @@ def bwkernels_sm90(plan: Plan) -> None:
     else:
         _set_registers(spec, consumer=False)
         if warp == load:
-            load_warp(plan, shared)
+            load_warp(plan, shared, work)
         elif warp == scheduler and sync.block_rank_in_cluster() == 0:
+            sync.wait_for_previous_kernel()  # It may be drawing from the same counter.
             shared.scheduler.serve()
 
 
@@ -52,7 +51,7 @@ def _allocate(plan: Plan) -> tuple[Shared, cute.Pointer | None]:
             smem, plan.counters, plan.grid.units, spec.cluster_size, on_demand=True
         )
 
-    shared = Shared.allocate(smem, spec, scheduler)
+    shared = Shared.allocate(smem, plan, scheduler)
     return shared, smem.allocate_array(Int64, 2, byte_alignment=8) if spec.pingpong else None
 
 

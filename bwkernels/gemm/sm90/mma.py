@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, jit
+from bwkernels.dsl import Registers, divide, jit, select
 from bwkernels.gemm.parts.epilogue import Epilogue
 from bwkernels.gemm.parts.fusion import Fetched
 from bwkernels.gemm.parts.plan import Plan, Shared
@@ -60,7 +60,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
         if work.k_begin < work.k_end:  # Stream-K has empty units.
-            accumulator = accumulator_of(spec, part, row)
+            accumulator = accumulator_of(spec, part, row, plan.grid.width)
+            sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
             fetched = _fetch_early(epilogue, work)
             _multiply_tile(shared, place, work, accumulator, operands, turns, stores)
             if _has_whole_sum(plan, place, warp, tiles.current(), accumulator):
@@ -86,9 +87,15 @@ def _multiply_tile(
 ) -> None:
     """MMAs run on from one stage into the next, so a slot is released one step late."""
     turns.take()
-    _multiply_slot(shared, accumulator, operands, None)
-    for _ in cutlass.range(work.k_begin + 1, work.k_end, unroll=1):
-        _multiply_slot(shared, accumulator, operands, _release_of_last(operands, place))
+    # The first stage overwrites the sums. But if the MMAs are reached by a jump, a second copy of
+    # them makes the assembler wait after each: then all stages are alike, and add to zeros.
+    first = work.k_begin
+    if cutlass.const_expr(place.spec.max_trim == 0):
+        _multiply_slot(shared, accumulator, operands, None)
+        first += 1
+    for k_block in cutlass.range(first, work.k_end, unroll=1):
+        has_last = place.spec.max_trim == 0 or k_block > first
+        _multiply_slot(shared, accumulator, operands, _release_of_last(operands, place, has_last))
         stores.step()
     turns.pass_on()
     accumulator.finish(_release_of_last(operands, place))
@@ -102,7 +109,9 @@ def _multiply_slot(
         accumulator.multiply(shared.a, shared.b, slot.stage, release)
 
 
-def _release_of_last(operands: sync.Cursor, place: Place) -> Release:
+def _release_of_last(
+    operands: sync.Cursor, place: Place, exists: cutlass.Boolean | bool = True
+) -> Release:
     finished = operands.previous()
 
     def release() -> None:
@@ -110,7 +119,7 @@ def _release_of_last(operands: sync.Cursor, place: Place) -> Release:
         if place.spec.signature.converts:
             sync.sync_warp()
             sync.fence_proxy_async_release()
-        sync.mbarrier_arrive_mask(finished.empty, place.suppliers())
+        sync.mbarrier_arrive_mask(finished.empty, select(exists, place.suppliers(), 0))
 
     return release
 

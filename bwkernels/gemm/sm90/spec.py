@@ -1,5 +1,6 @@
 """The shape of a Hopper kernel. Plain Python."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -57,6 +58,15 @@ class Sm90Spec(KernelSpec):
     @property
     def slab_rows(self) -> tuple[int, ...]:
         return tuple(range(0, self.group_rows, MMA_M))
+
+    @property
+    def mma_widths(self) -> Sequence[int]:
+        step, n = self.width_step, self.tile[1]
+        return () if self.promotes or self.signature.converts or n % step else range(step, n, step)
+
+    @property
+    def width_step(self) -> int:
+        return 16 if self.acc_dtype == torch.int32 else 8
 
     @property
     def accumulators(self) -> int:

@@ -1,18 +1,20 @@
 """Hopper's warpgroup MMA: the instructions."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from cutlass import Float32, Int32, Int64
 
-from bwkernels.dsl import ptx
+from bwkernels.dsl import divide, ptx
 from bwkernels.gemm.elements import Element, bits
 from bwkernels.gemm.parts.operand import Descriptor, Stages
 from bwkernels.gemm.parts.types import PTX_TYPES, registers
 from bwkernels.gemm.sm90.spec import MMA_M, Sm90Spec
 
 _SWIZZLE_BITS = {16: 0, 128: 1 << 62, 64: 2 << 62, 32: 3 << 62}
+_FENCE, _COMMIT = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;"
 
 
 def descriptor(buffers: Stages, stage: Int32, offset: Int32 | int = 0) -> Descriptor:
@@ -27,29 +29,72 @@ def start(
     spec: Sm90Spec, a: Int64 | Sequence[Int32], b: Int64, sums: list[Any], *, accumulate: bool
 ) -> list[Any]:
     """Start one MMA, as wide as `sums`. `a` is a descriptor, or a fragment of four registers."""
-    count, types = len(sums), spec.signature
+    count = len(sums)
     sources = [*a, b] if isinstance(a, Sequence) else [a, b]
-    a_text = registers(count, 4) if types.converts else f"${count}"
-    a_dtype = types.b_dtype if types.converts else types.a_dtype
-    text = (
-        f"wgmma.mma_async.sync.aligned.m{MMA_M}n{2 * count}k{spec.mma_k}"
-        f".{PTX_TYPES[spec.acc_dtype]}.{_name(a_dtype)}.{_name(types.b_dtype)} "
-        f"{registers(0, count)}, {a_text}, ${count + len(sources) - 1}, "
-        f"{', '.join(map(str, [int(accumulate), *_immediates(spec)]))};"
-    )
+    a_text = registers(count, 4) if isinstance(a, Sequence) else f"${count}"
+    text = _mma(spec, 0, 2 * count, a_text, f"${count + len(sources) - 1}", accumulate)
     # Given new registers, the assembler starts a run before the last is added, and spills.
     if accumulate or spec.promotes:
         return ptx(text, *sources, updates=sums)
     return ptx(text, *sources, returns=[sum_type(spec)] * count)
 
 
+def start_stage(
+    spec: Sm90Spec, a: Descriptor, b: Descriptor, sums: list[Any], width: Int32, *, accumulate: bool
+) -> list[Any]:
+    """Fence, start and commit all the MMAs of a stage, on the first `width` columns of `sums`.
+
+    An MMA's N is part of its opcode, so there is a sequence for each width, and a jump to it.
+    """
+    sources = [a.start, b.start]
+    mmas = list(product(range(0, spec.tile[2], spec.mma_k), enumerate(spec.slab_rows)))
+
+    def sequence(n: int) -> str:
+        # Worked out before the jump, the descriptors would overflow the uniform registers.
+        lines = ["{", ".reg .b64 a, b;", _FENCE]
+        b_panel_bytes = n * spec.b.swizzle if spec.b.k_major else None
+        for k, (slab, row) in mmas:
+            lines += [
+                f"add.s64 a, ${len(sums)}, {spec.a.offset(row, k) >> 4};",
+                f"add.s64 b, ${len(sums) + 1}, {spec.b.offset(0, k, b_panel_bytes) >> 4};",
+                _mma(spec, slab * spec.tile[1] // 2, n, "a", "b", accumulate or k > 0),
+            ]
+        return "\n".join([*lines, _COMMIT, "}"])
+
+    text = _switch(f"${len(sums) + len(sources)}", [sequence(n) for n in spec.widths])
+    sources.append(divide(spec.tile[1] - width, spec.width_step)[0])
+    if accumulate:
+        return ptx(text, *sources, updates=sums)
+    return ptx(text, *sources, returns=[sum_type(spec)] * len(sums))
+
+
+def _switch(index: str, cases: list[str]) -> str:
+    if len(cases) == 1:
+        return cases[0]
+    labels = [f"case{i}" for i in range(len(cases))]
+    lines = [f"cases: .branchtargets {', '.join(labels)};", f"brx.idx.uni {index}, cases;"]
+    lines += [f"{label}:\n{case}\nbra.uni done;" for label, case in zip(labels, cases, strict=True)]
+    return "\n".join(["{", *lines, "done:", "}"])
+
+
+def _mma(spec: Sm90Spec, first_sum: int, n: int, a: str, b: str, accumulate: bool) -> str:
+    types = spec.signature
+    a_dtype = types.b_dtype if types.converts else types.a_dtype
+    return (
+        f"wgmma.mma_async.sync.aligned.m{MMA_M}n{n}k{spec.mma_k}"
+        f".{PTX_TYPES[spec.acc_dtype]}.{_name(a_dtype)}.{_name(types.b_dtype)} "
+        f"{registers(first_sum, n // 2)}, {a}, {b}, "
+        f"{', '.join(map(str, [int(accumulate), *_immediates(spec)]))};"
+    )
+
+
 def fence(written: Sequence[Any] = ()) -> list[Any]:
     """Earlier accesses to the MMAs' registers come first, as does what computes `written`."""
-    return ptx("wgmma.fence.sync.aligned;", updates=written)
+    return ptx(_FENCE, updates=written)
 
 
 def commit() -> None:
-    ptx("wgmma.commit_group.sync.aligned;")
+    ptx(_COMMIT)
 
 
 def wait_for_all_but_last() -> None:
