@@ -26,7 +26,7 @@ class Figures:
     jump: float  # and the extra, for each column, in a kernel that can be trimmed.
     exposed: float  # Bytes of a result that is stored while the tensor cores wait,
     deferred: float  # and of one that only has to be rounded meanwhile.
-    ragged: float  # Bytes of a result for which that extra takes a microsecond.
+    ragged: float  # Bytes of a trimmed result for which that extra takes a microsecond.
     transposed: float  # The same for a result that lies along M, and goes 32 bytes at a time.
     sustained: float  # Steps at the power limit,
     feed_power: float  # what a byte from L2 costs of that power, in steps,

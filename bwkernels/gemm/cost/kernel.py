@@ -35,7 +35,7 @@ def costs_of(spec: KernelSpec, width: int) -> Costs:
     a, b = _requested(spec.a, rows, figures), _requested(spec.b, width // spec.group, figures)
     size, sums = spec.signature.out_dtype.itemsize, rows * width * 4
     result = rows * width * size
-    ragged = _straddles(width * size, figures) / figures.ragged
+    ragged = (width < spec.tile[1]) * _straddles(width * size, figures) / figures.ragged
     tile = result * (ragged if spec.signature.out_n_major else 1 / figures.transposed)
     tile += figures.jump * spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong)
     if spec.split_k > 1:

@@ -21,10 +21,9 @@ _16_BIT = (
     # About one wave, or a height that a pair would overhang.
     kernel(128, 192, 64, _PAIR, max_trim=56),
     _swapped(128, 192, 64, max_trim=56),
-    kernel(192, 192, 64, max_trim=56),
+    *(make(192, 192, 64, max_trim=56) for make in (kernel, _swapped)),
     _swapped(192, 192, 64, _ROW_PAIR, max_trim=56),
     kernel(192, 128, 64, max_trim=72),
-    _swapped(256, 128, 64, max_trim=72),
     *(kernel(128, 128, 64, pair, pingpong=True, max_trim=88) for pair in (_PAIR, _ROW_PAIR)),
     *(_swapped(128, 128, 64, cluster, max_trim=88) for cluster in (_ROW_PAIR, (4, 1))),
     *(
