@@ -10,7 +10,8 @@ class Figures:
 
     steps: float
     narrowest: float  # An MMA with a smaller N is no quicker.
-    narrowest_widening: float  # The same where A has to be widened first.
+    narrowest_widening: float  # The same where A has to be widened first,
+    widening: float  # and the columns that this adds to any N.
     promotion: float  # For each column of fp8 sums that is added while the tensor cores wait.
     feed: float  # Bytes into shared memory.
     outside: float  # Bytes beyond the tensor's edge, which TMA fills in the ring's first lap.
@@ -55,6 +56,7 @@ HOPPER = Figures(
     steps=193e3,
     narrowest=84.9,
     narrowest_widening=80,
+    widening=8,
     promotion=0.0007,
     feed=124e3,
     outside=116e3,
@@ -101,7 +103,7 @@ BLACKWELL = dataclasses.replace(
     narrowest=HOPPER.narrowest / 2,
     feed=1.5 * HOPPER.feed,
     l2=1.6 * HOPPER.l2,
-    exposed=4 * HOPPER.exposed,
+    exposed=5 * HOPPER.exposed,
     last_store=2 * HOPPER.last_store,
 )
 

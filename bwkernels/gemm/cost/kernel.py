@@ -29,7 +29,8 @@ class Costs(NamedTuple):
 def costs_of(spec: KernelSpec, width: int) -> Costs:
     figures, rows, depth = figures_of(spec.arch), spec.cta_rows, spec.tile[2] / spec.mma_k
     narrowest = figures.narrowest_widening if spec.signature.converts else figures.narrowest
-    multiply = _mma_rows(spec) * norm(figures.sm_blend, width, narrowest) * depth / figures.steps
+    columns = norm(figures.sm_blend, width + figures.widening * spec.signature.converts, narrowest)
+    multiply = _mma_rows(spec) * columns * depth / figures.steps
     multiply += figures.promotion * _exposed_promotions(spec)
     latency = figures.latency + figures.multicast * math.log2(spec.a.sharers * spec.b.sharers)
     a, b = _requested(spec.a, rows, figures), _requested(spec.b, width // spec.group, figures)
