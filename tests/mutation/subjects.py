@@ -115,7 +115,7 @@ SUBJECTS = {
     "ping-pong": subject(HOPPER, (64, 125, 48), 2, (64, 16, 16), pingpong=True, **_DYNAMIC),
     "hopper split": subject(HOPPER, (64, 48, 64), 2, (64, 16, 16), split_k=2),
     "hopper multicast": subject(HOPPER, (128, 64, 32), 4, (64, 16, 16), (2, 2)),
-    "trimmed": subject(HOPPER, (60, 120, 96), 2, (64, 48, 16), (2, 1), trim=24),
+    "trimmed": subject(HOPPER, (60, 120, 96), 2, (64, 48, 16), (2, 1), trim=8),
     "stream-K": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), **_STREAM_K),
     "stream-K in turn": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), free_sms=1, **_STREAM_K),
     "promoting": subject(HOPPER, (64, 32, 768), 1, (64, 16, 256), inputs=fp8),
