@@ -96,3 +96,14 @@ def test_narrower_stages_are_more_and_stay_within_their_memory(arch):
     for stages, b_bytes, buffers in allotments:
         staging = spec.epilogue_warps * buffers * spec.staging_buffer_bytes
         assert stages * (spec.a.stage_bytes + b_bytes) + staging <= spec.buffer_bytes
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("fields", [{"split_k": 2, "swap_ab": True}, {"stream_k": True}], ids=str)
+def test_the_jump_to_a_width_does_not_make_hopper_wait_for_each_mma(fields):
+    """The assembler gives no error when it does that, and the results stay right."""
+    machine_code = pytest.importorskip("bwkernels.machine_code")
+    config = GemmConfig(tile=(128, 128, 64), cluster=(1, 1), max_trim=88, **fields)
+    listing = machine_code.disassemble(explain(HOPPER, config=config).cubin)
+    assert listing.count("HGMMA") == 4 * 12
+    assert listing.count("WARPGROUP.DEPBAR") == 2  # One in the loop, and one that ends the tile.
