@@ -3,6 +3,7 @@
 Most are here because their public forms cost microseconds, which a small product cannot spare.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -92,10 +93,12 @@ def modes_only_set_a_device() -> bool:
     return all(type(_C._get_function_stack_at(level)) is DeviceContext for level in levels)
 
 
-def leads_straight_to_a_kernel(keys: Any) -> bool:
-    """Whether the dispatcher, with this set of keys, has nothing to do between autograd and us."""
-    rest = (keys & _C._after_ADInplaceOrView_keyset).remove(_C.DispatchKey.BackendSelect)
-    return rest.highestPriorityTypeId() in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
+def put_before_dispatcher(operator: Any, function: Callable[..., Any]) -> None:
+    """Send Python's calls of an overload to `function`, with the usual way as its first argument.
+
+    This changes the overload's hash, so it must come before anything is registered for it.
+    """
+    operator._op = functools.partial(function, operator._op)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -25,7 +25,11 @@ from bwkernels.pytorch.epilogue.product import (
 from bwkernels.pytorch.options import Addends, Maybe, Options, addends_of
 from bwkernels.pytorch.watchers import has_only_a_default_device, is_unwatched, needs_grad
 from bwkernels.quant.tensor import QuantizedTensor
-from bwkernels.torch_private import is_any_autocast_enabled, without_function_modes
+from bwkernels.torch_private import (
+    is_any_autocast_enabled,
+    is_function_mode_enabled,
+    without_function_modes,
+)
 
 _ONE = 1.0  # By its identity, a default is told apart with no look at its type or value.
 _NO_EXTRAS = ()
@@ -212,14 +216,18 @@ def linear(  # type: ignore[misc]
         # The weight is cast before it is transposed, since autocast keeps the casts of leaves only.
         if is_any_autocast_enabled():
             x, weight, (bias,) = autocast.cast(x, weight, (bias,), out_dtype)
-        if (result := shortcut.repeat(x, weight, None, bias, way)) is not None:
+        if is_function_mode_enabled() and has_only_a_default_device(x, weight, bias):
+            with without_function_modes():
+                result = shortcut.repeat(x, weight, None, bias, way)
+        else:
+            result = shortcut.repeat(x, weight, None, bias, way)
+        if result is not None:
             return result
     # Integers are the schema's own defaults, which a compiled graph then need not pass.
     options = Options(1, 1, activation, out_dtype, use_2cta, batch_invariant, max_sms)
     if has_only_a_default_device(x, weight, bias):
         with without_function_modes():
-            result = shortcut.repeat(x, weight, None, bias, way)
-            return _linear(x, weight, bias, options, way) if result is None else result
+            return _linear(x, weight, bias, options, way)
     return _linear(x, weight, bias, options, way)
 
 

@@ -1,6 +1,5 @@
 """`torch.ops.bwkernels.gemm` and `gemm_out`, for whatever traces or intercepts a call."""
 
-import functools
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from bwkernels.pytorch.options import (
     unpack_addends,
 )
 from bwkernels.pytorch.watchers import is_unwatched, needs_grad
+from bwkernels.torch_private import is_any_autocast_enabled
 
 # `torch.library.custom_op` would add five times as much to the cost of a call.
 _library = torch.library.Library("bwkernels", "DEF")  # type: ignore[no-untyped-call]
@@ -56,17 +56,16 @@ def _gemm(a: Tensor, b: Tensor, bias: Maybe = None, *values: Any) -> Tensor:
     return result
 
 
-def _gemm_with_autograd(
-    usual: Any, keys: Any, a: Tensor, b: Tensor, bias: Maybe = None, *values: Any
-) -> Tensor:
-    """Stands before autograd's kernel, to spare a compiled graph the second trip into Python."""
-    way = "operator with autograd", *values
-    if (result := shortcut.repeat(a, b, None, bias, way)) is not None:
-        return result
-    result = usual.call_boxed(keys, a, b, bias, *values)
-    is_direct = torch_private.leads_straight_to_a_kernel(keys) and is_unwatched(a, b, bias)
-    if is_direct and not needs_grad(a, b, bias):
-        _remember(_request(None, a, b, bias, *values), way)
+def _before_dispatcher(usual: Any, *values: Any, **named: Any) -> Tensor:
+    """Spare a compiled graph the trip through the dispatcher, which takes as long as a launch."""
+    if named or len(values) < 2:
+        return usual(*values, **named)
+    a, b, bias = (*values, None)[:3]
+    way = "before the dispatcher", *values[3:]
+    if (result := shortcut.repeat(a, b, None, bias, way)) is None:
+        result = usual(*values)
+        if is_unwatched(a, b, bias) and not (needs_grad(a, b, bias) or is_any_autocast_enabled()):
+            _remember(_request(None, *values), way)
     return result
 
 
@@ -120,6 +119,7 @@ def _batched_gemm(
     return batching.multiply_mapped(multiply, mapped, info.batch_size, options), 0
 
 
+torch_private.put_before_dispatcher(_GEMM, _before_dispatcher)
 for _name, _key, _kernel in (
     ("gemm", "CompositeExplicitAutograd", _gemm),
     ("gemm_out", "CompositeExplicitAutograd", _gemm_out),
@@ -131,6 +131,3 @@ torch.library.register_fake(_GEMM, _fake_gemm, lib=_library)
 torch.library.register_fake(_GEMM_OUT, _fake_gemm_out, lib=_library)
 torch.library.register_autograd(_GEMM, _backward, setup_context=_save, lib=_library)
 torch.library.register_vmap(_GEMM, _batched_gemm, lib=_library)
-for _key in ("AutogradCUDA", "AutogradCPU"):
-    _quicker = functools.partial(_gemm_with_autograd, torch.library.get_kernel(_GEMM, _key))
-    _library.impl("gemm", _quicker, _key, with_keyset=True)  # type: ignore[no-untyped-call]

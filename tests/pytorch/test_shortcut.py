@@ -129,11 +129,22 @@ def test_a_dispatch_mode_sees_a_call_that_was_made_before(target, known):
             seen.append(operator)
             return operator(*arguments, **(keywords or {}))
 
-    for call in (bwkernels.gemm, torch.ops.bwkernels.gemm):
+    for call in (bwkernels.gemm, torch.ops.bwkernels.gemm, torch.ops.bwkernels.gemm.default):
         call(*known)
         with Recording():
             call(*known)
-    assert seen == [torch.ops.bwkernels.gemm.default] * 2
+    assert seen == [torch.ops.bwkernels.gemm.default] * 3
+
+
+def test_a_compiled_graphs_repeated_call_skips_the_dispatcher(target, known, monkeypatch):
+    operator, (a, b) = torch.ops.bwkernels.gemm.default, known
+    operator(a, b)
+    repeat, ways = shortcut.repeat, []
+    monkeypatch.setattr(shortcut, "repeat", lambda *x: ways.append(x[-1]) or repeat(*x))
+    target.check_equal(operator(a, b), reference(a, b))
+    assert ways == [("before the dispatcher",)]
+    target.check_equal(operator(a, b=b, alpha=2), reference(2 * a, b))
+    assert operator(a.requires_grad_(), b).requires_grad
 
 
 def test_the_profiler_sees_a_repeated_call_by_name(target, known):
