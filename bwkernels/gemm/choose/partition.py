@@ -36,8 +36,9 @@ def partition(table: Table, problem: Extents, room: gpcs.Room | int) -> Partitio
     sides = table.sides(problem) / table.cluster_tile
     tiles_m, tiles_n = np.ceil(sides)
     tiles = tiles_m * tiles_n * float(problem.batch_count)
-    if problem.groups:  # Their lengths vary, so on average the last tile of each is half empty.
-        tiles_m, tiles_n = np.where(table.is_ragged, np.maximum(sides + 0.5, 1), np.ceil(sides))
+    if problem.groups:
+        padded = np.maximum(sides + table.padding, 1)
+        tiles_m, tiles_n = np.where(table.is_ragged, padded, np.ceil(sides))
         tiles = np.ceil(tiles_m * tiles_n * problem.batch_count)
     k_blocks = np.ceil(problem.k / table.cluster_depth)
     busy, whole_tiles, share = tiles, tiles, k_blocks

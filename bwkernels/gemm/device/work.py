@@ -153,6 +153,11 @@ class Work:
     def is_in_group(self, place: Int32) -> Boolean:
         return (self.begin <= place) & (place < self.end)
 
+    def narrowed_width(self, spec: KernelSpec) -> Int32:
+        """The columns that a kernel with a `narrowing_step` multiplies, to cover the group."""
+        left, step = cutlass.min(self.end - self.column, spec.tile[1]), spec.narrowing_step
+        return (cutlass.max(left, 1) + step - 1) & -step
+
 
 @dataclass(frozen=True)
 class Grid:

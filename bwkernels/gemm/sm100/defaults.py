@@ -41,7 +41,7 @@ _DENSE = (
         for split in _SPLITS
     ),
 )
-# A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
+# Many groups fill the SMs without a split of K. Swapped, a kernel narrows each group's last tile.
 _GROUPED = (
     *(kernel(256, n, 64, _PAIR, swap_ab=swap) for n in (256, 128) for swap in (False, True)),
     kernel(256, 192, 64, _PAIR),

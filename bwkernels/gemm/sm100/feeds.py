@@ -14,6 +14,7 @@ from bwkernels.gemm.sm100 import block_scales
 from bwkernels.gemm.sm100.accumulator import signal_when_done
 from bwkernels.gemm.sm100.converter import Converted
 from bwkernels.gemm.sm100.umma import describe, multiply
+from bwkernels.gemm.spec.kernel import KernelSpec
 
 Mmas = tuple[int, ...]  # Of a CTA's one or two blocks of 128 rows, those to multiply now.
 
@@ -39,6 +40,10 @@ def choose_feed(
     return PlainFeed(place, shared, width)
 
 
+def _width(spec: KernelSpec, work: Work, of_launch: Int32) -> Int32:
+    return work.narrowed_width(spec) if spec.narrowing_step else of_launch
+
+
 @dataclass(frozen=True)
 class PlainFeed:
     """The MMA reads A and B from shared memory."""
@@ -53,8 +58,9 @@ class PlainFeed:
     def multiply(
         self, work: Work, stage: Int32, accumulator: Int32, accumulate: Boolean, mmas: Mmas
     ) -> None:
+        spec = self.place.spec
         a, b = describe(self.shared.a, stage), describe(self.shared.b, stage)
-        multiply(self.place.spec, accumulator, a, b, self.width, accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, _width(spec, work, self.width), accumulate, mmas=mmas)
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,6 @@ class ConvertedFeed:
     ) -> None:
         spec, buffer = self.place.spec, self.buffers.current()
         a, b = Converted.of_stage(spec, self.tmem, buffer.stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, self.width, accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, _width(spec, work, self.width), accumulate, mmas=mmas)
         if mmas == spec.last_mmas:
             signal_when_done(self.place, buffer.empty, self.place.group())

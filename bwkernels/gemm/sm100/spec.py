@@ -112,6 +112,16 @@ class Sm100Spec(KernelSpec):
         legal = self._tiles(instruction.form).n
         return [n for n in legal if instruction.is_proven(n, a_in_tensor_memory=converts)]
 
+    @cached_property
+    def narrowing_step(self) -> int:
+        """The columns that are left off hold no sums, so the epilogue must never read them."""
+        types, step = self.signature, max(32, self.pieces[0].width)
+        reads_all = self.streamed_inputs or self.held_pieces or self.overlap or self.split_k > 1
+        if types.ragged != "n" or types.sum_scales or reads_all or self.tile[1] % step:
+            return 0
+        widths = range(step, self.tile[1], step)
+        return step if widths and set(widths) <= set(self.mma_widths) else 0
+
     @property
     def steals_launches(self) -> bool:
         return self.dynamic

@@ -47,7 +47,7 @@ def multiply(
 
     A CTA with 256 rows has two MMAs for each step of K, and `mmas` can pick one of them.
     """
-    trim = spec.tile[1] - width if spec.max_trim else 0
+    trim = spec.tile[1] - width if spec.max_trim or spec.narrowing_step else 0
     for k in range(0, spec.tile[2], spec.mma_k):
         for mma in range(spec.mmas) if mmas is None else mmas:
             row = mma * spec.mma_rows

@@ -6,7 +6,7 @@ from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.spec.entry import kernel
 from bwkernels.gemm.spec.kernel import Signature
 
-_PAIR, _ROW_PAIR = (2, 1), (1, 2)
+_ALONE, _PAIR, _ROW_PAIR = (1, 1), (2, 1), (1, 2)
 _swapped = functools.partial(kernel, swap_ab=True)
 _dynamic = functools.partial(kernel, cluster=_PAIR, scheduler="dynamic")
 
@@ -47,16 +47,16 @@ _16_BIT = (
     *(_swapped(64, 16, 128, split_k=split, max_trim=8) for split in (2, 5, 8)),
 )
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
+# Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
+# along the ragged dimension pads each group twice as much, which only the widest tile makes up for.
 _GROUPED = (
+    *(_dynamic(128, 256, 64, cluster=x) for x in (_ALONE, _PAIR, _ROW_PAIR)),
+    *(_dynamic(128, 256, 64, cluster=x, swap_ab=True) for x in (_ALONE, _PAIR)),
     *(
-        _dynamic(128, 256, 64, cluster=x, swap_ab=y)
-        for x in (_PAIR, _ROW_PAIR)
-        for y in (False, True)
+        _dynamic(128, n, 64, cluster=x, pingpong=True)
+        for n in (192, 128)
+        for x in (_ALONE, _ROW_PAIR)
     ),
-    *(_dynamic(128, 192, 64, cluster=x, pingpong=True) for x in (_PAIR, _ROW_PAIR)),
-    _dynamic(128, 128, 64, pingpong=True),
-    *(kernel(128, 256, 64, swap_ab=swap) for swap in (False, True)),
-    *(kernel(128, 128, 64, pingpong=True, swap_ab=swap) for swap in (False, True)),
     # Few rows in each group.
     *(_swapped(128, n, 128) for n in (64, 32, 16)),
     *(_swapped(64, 16, 128, split_k=split) for split in (1, 2, 4)),
@@ -64,4 +64,6 @@ _GROUPED = (
 
 
 def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
+    if signature.ragged == "k":  # No cluster pads a group here, and either operand may be gathered.
+        return *_GROUPED, *(_dynamic(128, 192, 64, pingpong=True, swap_ab=x) for x in (False, True))
     return _GROUPED if signature.ragged else _16_BIT

@@ -66,9 +66,12 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
             _skip_tile(plan, tiles, operands, scales)
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
+        has_sums = work.k_begin < work.k_end  # Stream-K has empty units, and groups have a tail.
+        if cutlass.const_expr(spec.rests):
+            has_sums &= work.row + part * spec.group_rows < work.end
         if cutlass.const_expr(spec.signature.ragged):  # Only now is this tile's length known.
-            stores.flush_unless(plan.grid.blocks_of(work) > len(spec.pieces))
-        if work.k_begin < work.k_end:  # Stream-K has empty units, and a grouped result a tail.
+            stores.flush_unless(has_sums & (plan.grid.blocks_of(work) > len(spec.pieces)))
+        if has_sums:
             decoded = TileScales.of_warp(spec, shared.weight_scales, row, work.k_begin)
             accumulator = scaled(accumulator_of(spec, part, row, plan.grid.width, decoded), scales)
             sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
@@ -80,6 +83,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
                 stores.clear()
         elif cutlass.const_expr(spec.signature.cuts_result):
             turns.take()
+            if cutlass.const_expr(spec.rests):
+                _rest(place, work, operands, scales)
             turns.pass_on()
             epilogue.write_zeros(work)
         tiles.advance()
@@ -113,6 +118,22 @@ def _multiply_tile(
         stores.step()
     turns.pass_on()
     accumulator.finish(_release_of_last(operands, place))
+
+
+@jit
+def _rest(place: Place, work: Work, operands: sync.Cursor, scales: ScaleReader | None) -> None:
+    """Free a tile's slots unread, since all of this warpgroup's rows lie beyond their group.
+
+    That leaves the tensor cores, and the chip's power, to those that have rows.
+    """
+    for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
+        with operands.next() as slot:
+            sync.mbarrier_arrive_mask(slot.empty, place.suppliers())
+        if cutlass.const_expr(scales is not None):
+            assert scales is not None
+            for _ in cutlass.range_constexpr(place.spec.stage_steps):
+                scales.wait()
+                scales.release()
 
 
 def _multiply_slot(

@@ -25,6 +25,9 @@ _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
+# In columns of sums. With scales and stream-K, the assembler works out each stage's descriptors
+# between two runs, which cost 4% on an H200.
+_STREAM_K_DELAY = 64
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -87,6 +90,12 @@ class Sm90Spec(KernelSpec):
     @property
     def width_step(self) -> int:
         return 16 if self.acc_dtype == torch.int32 else 8
+
+    @property
+    def rests(self) -> bool:
+        """Whether a warpgroup skips its MMAs if its rows lie beyond the end of a group."""
+        is_shared = self.groups_per_tile * self.cluster[0] > 1  # Else no tile would start there.
+        return self.signature.ragged == "m" and is_shared and self.split_k == 1
 
     @property
     def accumulators(self) -> int:
@@ -174,6 +183,7 @@ class Sm90Spec(KernelSpec):
         columns = len(self.runs) * self.run_columns if self.promotes and not hidden else 0
         if self.sum_scales is not None:
             columns += sum(self.sum_scales.extra_columns(self.run_piece(*x[1:])) for x in self.runs)
+            columns += _STREAM_K_DELAY * self.stream_k
         return columns
 
     @property

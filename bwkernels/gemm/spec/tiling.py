@@ -99,6 +99,11 @@ class Tiling(ABC):
         return self.along_ragged(*self.cluster_tile(self.tile[1]))
 
     @property
+    def narrowing_step(self) -> int:
+        """If not 0, a group's last tile along a ragged N is only so many of these columns wide."""
+        return 0
+
+    @property
     def cuts_between_lines(self) -> bool:
         """Whether each line of the result lies within one group."""
         types = self.signature

@@ -1,7 +1,7 @@
 """The ATen operators that an epilogue can run, and how each is written in a `Program`'s own.
 
 Autograd supplies the derivatives. The backward operators that it uses are among those that PyTorch
-itself defines in simpler terms, but for those of the two shrinks.
+itself defines in simpler terms, but for those of SiLU and the two shrinks.
 """
 
 import math
@@ -26,7 +26,7 @@ DECOMPOSED = frozenset(
     logaddexp2 heaviside deg2rad rad2deg nan_to_num addcmul addcdiv lerp
     elu_backward gelu_backward hardsigmoid_backward hardswish_backward
     hardtanh_backward leaky_relu_backward logit_backward mish_backward
-    sigmoid_backward silu_backward softplus_backward tanh_backward
+    sigmoid_backward softplus_backward tanh_backward
     threshold_backward""".split()  # noqa: SIM905
 )
 _SAME_NAME = """neg abs pow maximum minimum fmax fmin copysign trunc floor ceil fmod hypot
@@ -91,6 +91,12 @@ def _gelu(x: Value, approximate: str = "none") -> Term:
     return call("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
+def _silu_backward(grad: Value, x: Value) -> Value:
+    """In terms of the SiLU itself, which a gated layer's backward pass has in any case."""
+    sigmoid = call("sigmoid", x)
+    return _times(grad, call("fma", call("silu", x), call("sub", 1, sigmoid), sigmoid))
+
+
 def _zero_within(value: Value, x: Value, bound: float) -> Term:
     return call("where", call("le", call("abs", x), bound), 0, value)
 
@@ -125,6 +131,7 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "isposinf": lambda x: call("eq", x, math.inf),
     "isneginf": lambda x: call("eq", x, -math.inf),
     "gelu": _gelu,
+    "silu_backward": _silu_backward,
     "hardshrink_backward": _zero_within,
     "softshrink_backward": _zero_within,
 }

@@ -3,6 +3,7 @@
 Each warp stages and stores its own pieces, so the epilogue has no barrier between warps.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,14 @@ from bwkernels.dsl import Registers, divide, jit, ptx, select
 from bwkernels.gemm.device.arguments import Tensor
 from bwkernels.gemm.device.epilogue.buffers import memory_order, packed, put, swizzled
 from bwkernels.gemm.device.epilogue.maps import PieceMaps
+from bwkernels.gemm.device.epilogue.streamed import Where
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.arguments import Strides
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import Piece
+
+_COMMIT = "cp.async.bulk.commit_group;"
 
 
 @dataclass(frozen=True)
@@ -80,53 +84,85 @@ class Store:
     """One warp's staging buffers."""
 
     spec: Constexpr[KernelSpec]
-    result: Result
+    results: tuple[Result, ...]  # One for each output. They differ only in addresses and strides.
     staging: Staging
     # The next buffer's offset. It runs on across tiles: the last one's stores may still be reading.
     turn: Registers
     by_tma: Constexpr[bool | None] = None  # `result.by_tma`, in code that has branched on it.
 
     @classmethod
-    def of_warp(cls, spec: KernelSpec, result: Result, staging: Staging, warp: Int32) -> "Store":
+    def of_warp(
+        cls, spec: KernelSpec, results: tuple[Result, ...], staging: Staging, warp: Int32
+    ) -> "Store":
         if not _may_have_one_buffer(spec):  # Then the count is a constant.
             staging = Staging(staging.base, Int32(spec.staging_buffers))
         base = staging.base + warp * staging.buffers * spec.staging_buffer_bytes
-        return cls(spec, result, Staging(base, staging.buffers), Registers.holding(0))
+        return cls(spec, results, Staging(base, staging.buffers), Registers.holding(0))
+
+    @property
+    def result(self) -> Result:
+        return self.results[0]
 
     def rounded(self, values: list[Any]) -> list[Any]:
         """Round a piece's values, and pack them into the 32-bit words that are stored."""
         return packed(self.spec.signature.out_dtype, values)
 
+    def write(self, outputs: list[list[Any]], where: Where, *, fences: bool = False) -> None:
+        """Store a piece, given the rounded words of each output.
+
+        With `fences`, a proxy fence and a sync of the warp come after all earlier accesses.
+        """
+        # Outputs that are staged together share one fence, which takes longer than their stores.
+        count = 1 if _may_have_one_buffer(self.spec) else self.spec.staging_buffers
+        for first in range(0, len(outputs), count):
+            some = slice(first, first + count)
+            self._write_some(self.results[some], outputs[some], where, fences)
+
+    def _write_some(
+        self, results: Sequence[Result], outputs: list[list[Any]], where: Where, fences: bool
+    ) -> None:
+        spec, buffers = self.spec, [self._next_buffer() for _ in outputs]
+        # The stores that used these buffers last must have read them; later ones may still run.
+        ptx(f"cp.async.bulk.wait_group.read {spec.staging_buffers - len(buffers)};")
+        if _may_have_one_buffer(spec):
+            ptx("cp.async.bulk.wait_group.read 0;", when=self.staging.buffers == 1)
+        sync.sync_warp()
+        for buffer, words in zip(buffers, outputs, strict=True):
+            put(spec, buffer, where.piece.width, spec.signature.out_dtype.itemsize, words)
+        self._copy(results, buffers, where.piece, where.work, *where[2:], fences)
+
     @jit
-    def write(
+    def _copy(
         self,
+        results: Sequence[Result],
+        buffers: list[Int32],
         piece: Constexpr[Piece],
-        words: list[Any],
         work: Work,
         row: Int32,
         column: Int32,
         end: Int32,
+        fences: Constexpr[bool],
     ) -> None:
-        """Store a rounded piece with its first element at (row, column), up to the column `end`."""
-        spec, width = self.spec, piece.width
-        buffer = self._next_buffer()
-        # The store that used this buffer last must have read it; the later ones may still run.
-        ptx(f"cp.async.bulk.wait_group.read {spec.staging_buffers - 1};")
-        if cutlass.const_expr(_may_have_one_buffer(spec)):
-            ptx("cp.async.bulk.wait_group.read 0;", when=self.staging.buffers == 1)
-        sync.sync_warp()
-        put(spec, buffer, width, spec.signature.out_dtype.itemsize, words)
+        """Each buffer gets a group of stores, even an empty one: the wait counts one for each."""
         if self._uses_tma(piece, work, row, column):
             sync.fence_proxy_async()  # TMA is about to read what these lanes wrote.
             sync.sync_warp()
-            # Outside the branch, so that later pieces can reuse the window that this works out.
-            box = self.result.maps.box(piece, work, row, column)
-            if sync.elect_one():
-                self._copy_by_tma(buffer, box)
+            for i in cutlass.range_constexpr(len(buffers)):
+                # Outside the branch, so that later pieces can reuse the window that this works out.
+                box = results[i].maps.box(piece, work, row, column)
+                if sync.elect_one():
+                    self._copy_by_tma(buffers[i], box)
+                if cutlass.const_expr(i + 1 < len(buffers)):
+                    ptx(_COMMIT)
         else:
+            if cutlass.const_expr(fences):
+                sync.fence_proxy_async()
             sync.sync_warp()
-            self._copy_by_lanes(buffer, width, work, row, column, end)
-        ptx("cp.async.bulk.commit_group;")  # Even if empty: the wait counts one for each turn.
+            for i in cutlass.range_constexpr(len(buffers)):
+                self._copy_by_lanes(results[i], buffers[i], piece.width, work, row, column, end)
+                if cutlass.const_expr(i + 1 < len(buffers)):
+                    ptx(_COMMIT)
+        ptx(_COMMIT)
 
     def _uses_tma(self, piece: Piece, work: Work, row: Int32, column: Int32) -> Boolean | bool:
         uses = self.result.by_tma != 0 if self.by_tma is None else self.by_tma
@@ -153,6 +189,7 @@ class Store:
     @jit
     def _copy_by_lanes(
         self,
+        result: Result,
         buffer: Int32,
         width: Constexpr[int],
         work: Work,
@@ -165,7 +202,7 @@ class Store:
         TMA writes whole aligned 16-byte chunks, so it cannot serve a result whose lines start or
         end inside one.
         """
-        spec, result = self.spec, self.result
+        spec = self.spec
         size = spec.signature.out_dtype.itemsize
         length, lines = memory_order(spec, spec.piece_height, width)
         length_left, lines_left = memory_order(spec, result.m - row, end - column)
@@ -173,7 +210,8 @@ class Store:
         first_line, first = divide(cute.arch.lane_idx(), length)
         first_line = divide(first_line, lines)[1]  # In a tiny piece, spare lanes repeat the others.
         corner = result.tensor.address(work, row, column) + step * first
-        for group in cutlass.range(0, lines, max(1, 32 // length), unroll=4):
+        unroll = max(1, 4 // len(self.results))  # This rare path must not crowd out the usual one.
+        for group in cutlass.range(0, lines, max(1, 32 // length), unroll=unroll):
             line = first_line + group
             for along in cutlass.range_constexpr(0, length, 32):
                 source = buffer + swizzled(line, (first + along) * size, length * size)
@@ -181,7 +219,7 @@ class Store:
                 if cutlass.const_expr(spec.signature.cuts_result):
                     down, right = memory_order(spec, first + along, line)
                     inside &= work.is_in_group(spec.along_ragged(row + down, column + right))
-                _copy(source, corner + step * along + line_step * line, size, inside)
+                _copy_element(source, corner + step * along + line_step * line, size, inside)
 
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it. Their writes need no waiting for."""
@@ -193,7 +231,7 @@ def _may_have_one_buffer(spec: KernelSpec) -> bool:
     return any(spec.allotment(x).staging_buffers < spec.staging_buffers for x in spec.widths)
 
 
-def _copy(source: Int32, target: Int64, size: int, when: Boolean) -> None:
+def _copy_element(source: Int32, target: Int64, size: int, when: Boolean) -> None:
     """Copy one element from shared to global memory."""
     kind = Int32 if size == 4 else Int16
     # The load is not predicated, because then the kernel would spill.

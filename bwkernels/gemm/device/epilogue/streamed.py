@@ -99,13 +99,13 @@ class Stream:
         number = spec.result_pieces.index(piece) + spec.input_buffers
         if number < len(spec.result_pieces):
             if not fenced:
-                _finish_reads()
+                finish_reads()
             self._refill(number, where.work, where.row - piece.row, where.column - piece.column)
 
     @jit
     def _start_tile(self, work: Work, row: Int32, column: Int32) -> None:
         spec = self.maps.spec
-        _finish_reads()
+        finish_reads()
         if sync.elect_one():
             for number in range_constexpr(len(spec.result_pieces)):
                 if const_expr(number < spec.input_buffers):
@@ -150,7 +150,7 @@ def _init_barriers(barriers: cute.Pointer, count: Constexpr[int]) -> None:
         sync.mbarrier_init(barriers + lane, 1)
 
 
-def _finish_reads() -> None:
+def finish_reads() -> None:
     """Order every lane's reads of the buffers before the loads that overwrite them."""
     sync.fence_proxy_async()
     sync.sync_warp()

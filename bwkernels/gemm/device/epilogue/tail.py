@@ -4,18 +4,20 @@ Tiles there have no sums, and the operand's rows there may hold anything, so not
 """
 
 import cutlass
-from cutlass import Boolean, Int16, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 
 from bwkernels.dsl import divide, jit, ptx
 from bwkernels.gemm.device.epilogue.buffers import memory_order
-from bwkernels.gemm.device.epilogue.store import Store
+from bwkernels.gemm.device.epilogue.store import Result
 from bwkernels.gemm.device.work import Work
+from bwkernels.gemm.spec.kernel import KernelSpec
 
 
 @jit
-def zero_tail(store: Store, work: Work, row: Int32, column: Int32) -> None:
+def zero_tail(
+    spec: Constexpr[KernelSpec], result: Result, work: Work, row: Int32, column: Int32
+) -> None:
     """Zero the part of one warp, from (row, column) of the result on, that lies in the tail."""
-    spec, result = store.spec, store.result
     height, width = spec.piece_height, spec.halved_place(0, spec.warp_columns)[1]
     if spec.along_ragged(row, column) < work.end:
         for first in cutlass.range(0, height * width, 32, unroll=1):

@@ -16,7 +16,7 @@ from bwkernels.dsl import jit
 from bwkernels.gemm.device.epilogue.fusion import Addends, Fetched
 from bwkernels.gemm.device.epilogue.split_k import Accumulator, Exchange
 from bwkernels.gemm.device.epilogue.store import Store
-from bwkernels.gemm.device.epilogue.streamed import Where
+from bwkernels.gemm.device.epilogue.streamed import Where, finish_reads
 from bwkernels.gemm.device.epilogue.tail import zero_tail
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.work import Work
@@ -27,7 +27,7 @@ from bwkernels.gemm.spec.layout import Piece
 class Epilogue:
     """One warp's epilogue. It works in pieces, which are 16 rows of the tile by some columns."""
 
-    stores: tuple[Store, ...]  # One for each output. They share the staging buffers.
+    store: Store
     addends: Addends | None
     exchange: Exchange | None
     row: Int32  # Where this warp's part of a tile starts.
@@ -41,19 +41,14 @@ class Epilogue:
         results = plan.results
         if plan.spec.streamed_inputs:
             results = tuple(replace(x, maps=x.maps.pinned(plan.grid.width)) for x in results)
-        store = Store.of_warp(plan.spec, results[0], shared.staging, warp)
-        stores = tuple(replace(store, result=result) for result in results)
+        store = Store.of_warp(plan.spec, results, shared.staging, warp)
         exchange = None if shared.inbox is None else shared.inbox.exchange(warp, plan.grid.width)
         addends = plan.addends and plan.addends.of_warp(shared.inputs, warp, plan.grid.width)
-        return cls(stores, addends, exchange, row, column, plan.grid.width)
-
-    @property
-    def store(self) -> Store:
-        return self.stores[0]
+        return cls(store, addends, exchange, row, column, plan.grid.width)
 
     def knowing(self, *, by_tma: bool) -> "Epilogue":
         """Give the epilogue for a branch in which it is known whether TMA stores the result."""
-        return replace(self, stores=tuple(replace(store, by_tma=by_tma) for store in self.stores))
+        return replace(self, store=replace(self.store, by_tma=by_tma))
 
     def write_tile(
         self, accumulator: Accumulator, work: Work, fetched: Fetched | None = None
@@ -72,9 +67,12 @@ class Epilogue:
         """Read, compute and store one piece, unless it is trimmed off or beyond its group."""
         spec = self.store.spec
         if cutlass.const_expr(spec.streamed_inputs):  # A stream skips no piece.
-            self.write(piece, self._rounded(piece, accumulator.read(piece), fetched, work), work)
-            # A store by TMA has the very fence that the refill needs.
-            self._refill(piece, work, self.store.by_tma is True and piece.column < spec.widths[-1])
+            words = self._rounded(piece, accumulator.read(piece), fetched, work)
+            if self._is_kept(piece, work):
+                self._store(piece, words, work, fences=True)  # The refill needs the same fence.
+            else:
+                finish_reads()
+            self._refill(piece, work, True)
         elif self._is_kept(piece, work):
             self._store(piece, self._rounded(piece, accumulator.read(piece), fetched, work), work)
 
@@ -104,8 +102,8 @@ class Epilogue:
         spec = self.store.spec
         if spec.signature.cuts_result:
             corner = spec.halved_place(work.row + self.row, work.column + self.column)
-            for store in self.stores:
-                zero_tail(store, work, *corner)
+            for result in self.store.results:
+                zero_tail(spec, result, work, *corner)
 
     def finish(self) -> None:
         self.store.finish()
@@ -148,11 +146,10 @@ class Epilogue:
         row, column = self.store.spec.halved_place(work.row, work.column)
         return replace(work, row=row, column=column)
 
-    def _store(self, piece: Piece, words: list[Any], work: Work) -> None:
-        where, count = self._where(piece, work), len(words) // len(self.stores)
-        for number, store in enumerate(self.stores):
-            own = words[number * count : (number + 1) * count]
-            store.write(where.piece, own, where.work, where.row, where.column, where.end)
+    def _store(self, piece: Piece, words: list[Any], work: Work, *, fences: bool = False) -> None:
+        count = len(words) // len(self.store.results)
+        outputs = [words[first : first + count] for first in range(0, len(words), count)]
+        self.store.write(outputs, self._where(piece, work), fences=fences)
 
     def _corner(self, piece: Piece, work: Work) -> tuple[Int32, Int32]:
         return work.row + self.row + piece.row, work.column + self.column + piece.column

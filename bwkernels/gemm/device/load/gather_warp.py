@@ -5,11 +5,14 @@ from cutlass import Int32, const_expr
 
 from bwkernels import sync
 from bwkernels.dsl import jit, ptx
-from bwkernels.gemm.device.load.gathered import GatheredOperand
+from bwkernels.gemm.device.load.gathered import GatheredOperand, Lines
 from bwkernels.gemm.device.load.operand import Destination
 from bwkernels.gemm.device.load.warp import b_row, full_barrier
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.work import Place, Work
+from bwkernels.gemm.spec.layout import ceil_div
+
+_INDEX_REGISTERS = 4
 
 
 @jit
@@ -17,33 +20,49 @@ def gather_warps(plan: Plan, shared: Shared, warp: Int32) -> None:
     """Fill this warp's lines of every slot. No slot gets full without them, so none is missed."""
     place = Place.here(plan.spec)
     tiles, operands = shared.scheduler.tiles(), shared.operands.producer()
+    gather_tile = _gather_along_k if const_expr(plan.spec.signature.ragged == "k") else _gather_rows
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
         if plan.grid.has_sums(work):
-            _gather_tile(plan, shared, operands, work, warp)
+            gather_tile(plan, shared, operands, work, warp)
         tiles.advance()
     if const_expr(not plan.spec.gathers_by_tma):
         ptx("cp.async.wait_all;")  # A thread must outlive the arrivals that its copies owe.
 
 
 @jit
-def _gather_tile(
+def _gather_rows(
     plan: Plan, shared: Shared, operands: sync.Cursor, work: Work, warp: Int32
 ) -> None:
+    """All K blocks have the same lines."""
     operand, row = _gathered(plan, work)
-    if const_expr(operand.layout.ragged == "rows"):
-        lines = operand.spread(operand.fetch(work, row, work.k_begin, warp))
-        for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            _gather_slot(plan, shared, operands, lines, operand.start(row, k_block), warp)
-    else:  # Each block has other lines, whose index is loaded one block ahead.
-        held = operand.fetch(work, row, work.k_begin, warp)
-        for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            lines, held = operand.spread(held), operand.fetch(work, row, k_block + 1, warp)
-            _gather_slot(plan, shared, operands, lines, row, warp)
+    held = operand.fetch(work, row, work.k_begin, warp)
+    lines = operand.lines_of(held, (work.k_begin - 1) * operand.layout.depth)
+    for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
+        lines = operand.advanced(lines)  # Not after the copies, which still hold the addresses.
+        _gather_slot(plan, shared, operands, lines, warp)
+
+
+@jit
+def _gather_along_k(
+    plan: Plan, shared: Shared, operands: sync.Cursor, work: Work, warp: Int32
+) -> None:
+    """Each block has other lines, whose index is loaded for several blocks at a time.
+
+    A warp's loads return in order, so waiting for the index waits for all the copies before it.
+    """
+    operand, row = _gathered(plan, work)
+    each = ceil_div(operand.share, 32)
+    blocks = max(1, _INDEX_REGISTERS // each)
+    for first in cutlass.range(work.k_begin, work.k_end, blocks, unroll=1):
+        held = [x for i in range(blocks) for x in operand.fetch(work, row, first + i, warp)]
+        for _ in cutlass.range(cutlass.min(work.k_end - first, blocks), unroll=1):
+            _gather_slot(plan, shared, operands, operand.lines_of(held[:each], row), warp)
+            held = held[each:] + held[:each]
 
 
 def _gather_slot(
-    plan: Plan, shared: Shared, operands: sync.Cursor, lines: list[Int32], start: Int32, warp: Int32
+    plan: Plan, shared: Shared, operands: sync.Cursor, lines: Lines, warp: Int32
 ) -> None:
     spec, side = plan.spec, plan.spec.signature.gathered
     operand, stages = getattr(plan, side), getattr(shared, side)
@@ -53,12 +72,12 @@ def _gather_slot(
             to = Destination(
                 stage, stages.panel_bytes, Int32(0), Int32(0), spec.leader_awaits_loads
             )
-            operand.gather_by_tma(lines, start, warp, to, full_barrier(Place.here(spec), slot))
+            operand.gather_by_tma(lines, warp, to, full_barrier(Place.here(spec), slot))
         else:
             # This orders the lane's copies after its last ones into this slot. Those have long
             # landed, but the relaxed arrivals that freed the slot do not say so.
             ptx(f"cp.async.wait_group {spec.stages - 1};")
-            operand.gather_by_lanes(lines, start, warp, stage)
+            operand.gather_by_lanes(lines, warp, stage)
             ptx("cp.async.commit_group;")
             # Each lane arrives when its copies have landed. `Shared.init` counts these arrivals.
             ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", slot.full)

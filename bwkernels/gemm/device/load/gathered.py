@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Constexpr, Int32, Int64, Uint32, Uint64, cute
 
 from bwkernels import sync
-from bwkernels.dsl import TensorMap, divide, jit, ptx, select
+from bwkernels.dsl import TensorMap, divide, jit, ptx
 from bwkernels.gemm.device.arguments import Arguments, Tensor
 from bwkernels.gemm.device.epilogue.buffers import swizzled
 from bwkernels.gemm.device.load.operand import Destination, Side, operand_map
@@ -20,9 +20,13 @@ from bwkernels.gemm.device.load.ragged import k_window
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.kernel import KernelSpec
-from bwkernels.gemm.spec.layout import GATHERED_LINES, TileLayout
+from bwkernels.gemm.spec.layout import GATHERED_LINES, TMA_CHUNK, TileLayout
 
 _NO_LINE = -1  # It is outside the tensor, and so is loaded as zeros.
+
+# What a lane knows of a stage's lines, and the element at which the stage starts within them. For
+# TMA that is their numbers. Otherwise it is a bit for each line that exists, and their addresses.
+Lines = tuple[list[Any], Int32]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class GatheredOperand:
     lines: Int32  # In the tensor.
     index: Int64
     index_bytes: Int64  # From one entry to the next.
+    # The bytes of a line in one stage. Were it a constant, the assembler would fold it into each
+    # copy, and move every address through the same two registers.
+    stage_step: Int64
 
     @classmethod
     def build(
@@ -53,7 +60,9 @@ class GatheredOperand:
             tensor_map = tensor_map.with_lines(Int32(1))
         source = tensor.address, Uint32(stride * (layout.bits // 8)), Int32(length)
         indices = Int32(sizes.source_lines), index.address, 4 * index.strides.k
-        return cls(layout, spec.gather_warps, tensor_map, *source, *indices)
+        return cls(
+            layout, spec.gather_warps, tensor_map, *source, *indices, Int64(layout.row_bytes)
+        )
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
@@ -91,25 +100,32 @@ class GatheredOperand:
             held += ptx("ld.global.b32 $0, [$1];", address, updates=[Int32(_NO_LINE)], when=wanted)
         return held
 
-    def spread(self, held: list[Int32]) -> list[Int32]:
-        """Give each lane the fetched entries that it needs in order to load."""
-        if self.map is None:  # The lanes hand them round as they go, which takes fewer registers.
-            return held
-        return [_of_lane(held[line // 32], line % 32) for line in range(self.share)]
+    def lines_of(self, held: list[Int32], start: Int32) -> Lines:
+        """Give each lane what it needs of the fetched entries, to load from element `start` on."""
+        if self.map is not None:
+            return [_of_lane(held[line // 32], line % 32) for line in range(self.share)], start
+        (own, byte), addresses, exist = self._place(), [], Int32(0)
+        source = self.address + Int64(start) * (self.layout.bits // 8) + byte
+        for number, first in enumerate(self._firsts):
+            line = Uint32(_of_lane(held[first // 32], first % 32 + own))
+            addresses.append(source + Int64(Uint64(line) * Uint64(self.line_bytes)))
+            exist |= Int32(line < Uint32(self.lines)) << number
+        if self.layout.k_major:  # Else the compiler would keep the lines' numbers in its place.
+            (exist,) = ptx("mov.b32 $0, $1;", exist, returns=[Int32])
+        return [exist, *addresses], start
 
-    def start(self, row: Int32, k_block: Int32) -> Int32:
-        """Where a stage begins within each line."""
-        return k_block * self.layout.depth if self.layout.k_major else row
+    def advanced(self, lines: Lines) -> Lines:
+        """The same lines in the next K block, if K runs along them."""
+        values, start = lines
+        if self.map is None:
+            values = [values[0], *(address + self.stage_step for address in values[1:])]
+        return values, start + self.layout.depth
 
     @jit
-    def gather_by_tma(
-        self, lines: list[Int32], start: Int32, warp: Int32, to: Destination, barrier: Int32
-    ) -> None:
+    def gather_by_tma(self, lines: Lines, warp: Int32, to: Destination, barrier: Int32) -> None:
         """Load a warp's share of a stage. The load warp has announced the bytes, or soon will."""
         if sync.elect_one():
-            self._issue(
-                lines, start, to.stage + warp * self.share * self.layout.swizzle, to, barrier
-            )
+            self._issue(*lines, to.stage + warp * self.share * self.layout.swizzle, to, barrier)
 
     def _issue(
         self, lines: list[Int32], start: Int32, target: Int32, to: Destination, barrier: Int32
@@ -125,27 +141,44 @@ class GatheredOperand:
                 along = start + panel * layout.panel_width
                 ptx(text, into, barrier, address, along, *lines[first : first + GATHERED_LINES])
 
-    def gather_by_lanes(self, held: list[Int32], start: Int32, warp: Int32, stage: Int32) -> None:
-        """Start to copy a warp's share of a stage. Neighbouring lanes take one line of a panel."""
+    def gather_by_lanes(self, lines: Lines, warp: Int32, stage: Int32) -> None:
+        """Start to copy a warp's share of a stage."""
         layout, size = self.layout, self.layout.bits // 8
-        chunks = layout.swizzle // 16
-        own, chunk = divide(cute.arch.lane_idx(), chunks)
-        source = self.address + Int64(start) * size + chunk * 16
-        # A chunk past the end of the lines is loaded as if the tensor had no lines.
-        alongs = [
-            start + i * layout.panel_width + chunk * (16 // size) for i in range(layout.panels)
-        ]
-        limits = [Uint32(select(along < self.length, self.lines, 0)) for along in alongs]
-        for first in range(0, self.share, 32 // chunks):
-            line = Uint32(_of_lane(held[first // 32], first % 32 + own))
-            line_start = source + Int64(Uint64(line) * Uint64(self.line_bytes))
-            target = stage + swizzled(warp * self.share + first + own, chunk * 16, layout.swizzle)
-            wanted = first + 32 // chunks <= self.share or first + own < self.share
-            for panel, limit in enumerate(limits):
-                places = f"[$0+{panel * layout.panel_bytes}], [$1+{panel * layout.swizzle}]"
+        ((exist, *addresses), start), (own, own_byte) = lines, self._place()
+        left = self.length - start - divide(own_byte, size)[0]
+        for number, (first, address) in enumerate(zip(self._firsts, addresses, strict=True)):
+            wanted = first + self._firsts.step <= self.share or first + own < self.share
+            for byte in range(0, layout.panels * layout.swizzle, TMA_CHUNK * self._line_lanes):
+                panel, within = divmod(byte, layout.swizzle)
+                target = swizzled(warp * self.share + own, own_byte + within, layout.swizzle)
+                offset = panel * layout.panel_bytes + first * layout.swizzle
+                is_absent = (exist & 1 << number == 0) | (left <= byte // size)
                 # If the last operand is true, the copy reads nothing and writes zeros.
-                text = f"cp.async.cg.shared.global {places}, 16, $2;"
-                ptx(text, target, line_start, line >= limit, when=wanted)
+                text = f"cp.async.cg.shared.global [$0+{offset}], [$1+{byte}], 16, $2;"
+                ptx(text, stage + target, address, is_absent, when=wanted)
+
+    @property
+    def _line_lanes(self) -> int:
+        """The lanes that share a line. The fewer they are, the fewer addresses each needs.
+
+        A copy holds on to its address's registers while it waits in a queue, which beside the MMAs
+        takes about 100 cycles. So each address has registers of its own, and a lane has few.
+        """
+        return min(4 if self.share <= 64 else 2, self.layout.swizzle // TMA_CHUNK)
+
+    @property
+    def _firsts(self) -> range:
+        """The first of the lines that the warp copies with each address of its lanes."""
+        return range(0, self.share, 32 // self._line_lanes)
+
+    def _place(self) -> tuple[Int32, Int32]:
+        """This lane's line among those, and its first byte in it.
+
+        Eight lanes in a row take lines that the swizzle puts in different banks.
+        """
+        own, chunk = divide(cute.arch.lane_idx(), self._line_lanes)
+        rest, apart = divide(own & 7, 8 // self._line_lanes)
+        return (own & -8) + apart * self._line_lanes + rest, chunk * TMA_CHUNK
 
 
 def _of_lane(value: Int32, lane: Any) -> Int32:

@@ -193,6 +193,8 @@ def _prefetch_operand_maps(plan: Plan) -> None:
 
 def b_row(plan: Plan, place: Place, work: Work) -> Int32:
     """The first of B's rows that this CTA holds."""
+    if plan.spec.narrowing_step and plan.spec.pair:
+        return work.column + place.half() * (work.narrowed_width(plan.spec) >> 1)
     return work.column + place.half() * plan.b.tile_rows
 
 
