@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import types
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 
 import bwkernels
 from bwkernels.bench import measure, variants
+from bwkernels.bench.precisions import precision
 from bwkernels.bench.results import load
 from bwkernels.bench.shapes import Shape
 from bwkernels.bench.timing import Timing
@@ -154,6 +157,21 @@ def test_installed_peers_take_part_and_may_refuse(emulated, tmp_path, monkeypatc
     assert main(["sweep", *SMALL, "--out", "out"]) == 0
     peers = [(row.contestant, row.status) for row in load(Path("out")).rows[2:]]
     assert peers == [("QuACK", "unsupported"), ("DeepGEMM", "ok")]
+
+
+def test_deepgemm_is_given_block_scales_by_row(monkeypatch):
+    def fp8_gemm_nt(a, b, out):
+        x = a[0].float() * a[1].repeat_interleave(128, 1)
+        weight = b[0].float() * b[1].repeat_interleave(128, 0).repeat_interleave(128, 1)
+        out.copy_(x @ weight.t())
+
+    stand_in = types.ModuleType("deep_gemm")
+    stand_in.__spec__, stand_in.fp8_gemm_nt = ModuleSpec("deep_gemm", None), fp8_gemm_nt
+    monkeypatch.setitem(sys.modules, "deep_gemm", stand_in)
+    a, b = precision("fp8_block").operands(Shape(8, 256, 384), "cpu")
+    (product,) = variants.installed_peers("fp8_block").values()
+    torch.testing.assert_close(product(a, b), (a.dequantize() @ b.dequantize()).bfloat16())
+    assert variants.installed_peers("fp8_row") == {}
 
 
 @pytest.mark.parametrize(("rival", "winner"), [(1e-6, 0), (1.995e-6, 1)])

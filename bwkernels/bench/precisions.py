@@ -87,6 +87,11 @@ class Precision:
             matmul.fp32_precision = before
 
 
+def twin_of(operand: QuantizedTensor) -> torch.Tensor:
+    """What `Precision.operands` has prepared of a quantized operand for other libraries."""
+    return _twins[operand]
+
+
 def _random_bytes(*size: int, **keywords: Any) -> torch.Tensor:
     return torch.randint(-128, 128, size, **keywords)
 

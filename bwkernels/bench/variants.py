@@ -13,7 +13,9 @@ import torch
 
 from bwkernels import gemm
 from bwkernels.bench.measure import Product
+from bwkernels.bench.precisions import LOW_PRECISIONS, Dtype, twin_of
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.quant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,15 @@ def variants(choices: Mapping[str, Sequence[Any]], batch_invariant: bool = False
     return list(dict.fromkeys(found))
 
 
-def installed_peers() -> dict[str, Product]:
-    """QuACK and DeepGEMM, where they are installed."""
+def installed_peers(dtype: Dtype = torch.bfloat16) -> dict[str, Product]:
+    """QuACK and DeepGEMM, where they are installed and are raced in this type."""
     peers: dict[str, Product] = {}
-    for name, module, call in (
-        ("QuACK", "quack.gemm_interface", _quack),
-        ("DeepGEMM", "deep_gemm", _deep_gemm),
+    for name, module, call, is_raced in (
+        ("QuACK", "quack.gemm_interface", _quack, dtype not in LOW_PRECISIONS),
+        ("DeepGEMM", "deep_gemm", _deep_gemm, dtype not in LOW_PRECISIONS),
+        ("DeepGEMM", "deep_gemm", _deep_gemm_in_blocks, dtype == "fp8_block"),
     ):
-        if importlib.util.find_spec(module.partition(".")[0]) is None:
+        if not is_raced or importlib.util.find_spec(module.partition(".")[0]) is None:
             continue
         try:
             peers[name] = functools.partial(_call_peer, call, importlib.import_module(module))
@@ -83,6 +86,14 @@ def _quack(module: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def _deep_gemm(module: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     out = a.new_empty(a.shape[0], b.shape[1])
     module.bf16_gemm_nn(a, b, out)  # It reads the layout from the strides.
+    return out
+
+
+def _deep_gemm_in_blocks(module: Any, a: QuantizedTensor, b: QuantizedTensor) -> torch.Tensor:
+    """The scales of `a` are laid out ahead, as it wants them, so it launches only its product."""
+    out = torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16, device=a.device)
+    weight = b.data[: a.k].t(), b.stored.scales
+    module.fp8_gemm_nt((a.data[:, : a.k], twin_of(a)), weight, out)
     return out
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from bwkernels.bench import measure
 from bwkernels.bench.console import say
 from bwkernels.bench.environment import environment
-from bwkernels.bench.precisions import LOW_PRECISIONS
 from bwkernels.bench.precompile import build_all, can_compile
 from bwkernels.bench.report import report
 from bwkernels.bench.results import BACK_TO_BACK, BETWEEN_KERNELS, Results, Row, load
@@ -49,8 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     bench = options.bench(arguments)
     folder = arguments.out or Path("results", time.strftime("sweep-%Y%m%d-%H%M%S"))
     claim_folder(folder)
-    has_peers = not arguments.no_peers and arguments.dtype not in LOW_PRECISIONS
-    sweep = Sweep(shapes, entrants, arguments.dtype, installed_peers() if has_peers else {})
+    peers = {} if arguments.no_peers else installed_peers(arguments.dtype)
+    sweep = Sweep(shapes, entrants, arguments.dtype, peers)
     if can_compile():
         say("Compiling the kernels that the cache lacks.")
         build_all(sweep.jobs(bench.card.arch, bench.card.sm_count), arguments.jobs, bench.device)

@@ -48,7 +48,7 @@ class Sm90Spec(KernelSpec):
     """Consumer warpgroups split a tile by rows or, with `pingpong`, take whole tiles in turn."""
 
     entry = "bwkernels.gemm.sm90.kernel"
-    decoding_work: ClassVar[dict[Element, float]] = {INT4: 0.8, E2M1: 1.3}
+    decoding_work: ClassVar[dict[Element, float]] = {INT4: 0.6, E2M1: 0.85}
 
     @property
     def groups_per_tile(self) -> int:
