@@ -56,16 +56,16 @@ def _gemm(a: Tensor, b: Tensor, bias: Maybe = None, *values: Any) -> Tensor:
     return result
 
 
-def _before_dispatcher(usual: Any, *values: Any, **named: Any) -> Tensor:
+def _before_dispatcher(
+    usual: Any, a: Tensor, b: Tensor, bias: Maybe = None, *values: Any, **named: Any
+) -> Tensor:
     """Spare a compiled graph the trip through the dispatcher, which takes as long as a launch."""
-    if named or len(values) < 2:
-        return usual(*values, **named)
-    a, b, bias = (*values, None)[:3]
-    way = "before the dispatcher", *values[3:]
+    way = "before the dispatcher", *values, *named, *named.values()
     if (result := shortcut.repeat(a, b, None, bias, way)) is None:
-        result = usual(*values)
+        result = usual(a, b, bias, *values, **named)
         if is_unwatched(a, b, bias) and not (needs_grad(a, b, bias) or is_any_autocast_enabled()):
-            _remember(_request(None, *values), way)
+            given = torch_private.named_arguments(_GEMM, (a, b, bias, *values)) | named
+            _remember(_request(None, *given.values()), way)
     return result
 
 

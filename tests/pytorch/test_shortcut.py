@@ -137,14 +137,23 @@ def test_a_dispatch_mode_sees_a_call_that_was_made_before(target, known):
 
 
 def test_a_compiled_graphs_repeated_call_skips_the_dispatcher(target, known, monkeypatch):
-    operator, (a, b) = torch.ops.bwkernels.gemm.default, known
-    operator(a, b)
+    a, b = (x.clone() for x in known)
+    backend = "aot_eager" if target.precompiling else "inductor"
+    compiled = torch.compile(bwkernels.gemm, backend=backend, fullgraph=True)
+    for _ in range(2):  # The first run of a graph is watched.
+        compiled(a, b)
     repeat, ways = shortcut.repeat, []
-    monkeypatch.setattr(shortcut, "repeat", lambda *x: ways.append(x[-1]) or repeat(*x))
-    target.check_equal(operator(a, b), reference(a, b))
-    assert ways == [("before the dispatcher",)]
-    target.check_equal(operator(a, b=b, alpha=2), reference(2 * a, b))
-    assert operator(a.requires_grad_(), b).requires_grad
+    monkeypatch.setattr(shortcut, "repeat", lambda *x: ways.append(x[-1][0]) or repeat(*x))
+    target.check_equal(compiled(a, b), reference(a, b))
+    assert ways == ["before the dispatcher"]
+
+
+def test_the_operators_shortcut_tells_its_arguments_apart(target, known):
+    operator, (a, b) = torch.ops.bwkernels.gemm.default, known
+    for _ in range(2):
+        target.check_equal(operator(a, b=b, beta=1), reference(a, b))
+        target.check_equal(operator(a, b, alpha=2), reference(2 * a, b))
+    assert operator(a.requires_grad_(), b, beta=1).requires_grad
 
 
 def test_the_profiler_sees_a_repeated_call_by_name(target, known):
