@@ -35,7 +35,7 @@ from bwkernels.runtime.device import flagship, gpu
 from bwkernels.runtime.targets import on_meta
 
 STOCK, OURS, FUSED = "PyTorch", "bwkernels", "bwkernels with fuse_loss"
-PARTS = ("warm-up", "eager", "training", "compiled")
+PARTS = ("warm-up", "eager", "training", "compiled", "compiled-training")
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -163,22 +163,28 @@ def time_generation(models: Models, arguments: argparse.Namespace, compiled: boo
     race(f"{what}, {batch}×({length}+{new}) tokens", generate, models, arguments.rounds)
 
 
-def time_training(models: Models, arguments: argparse.Namespace) -> None:
-    """Forward with the loss, backward and fused AdamW, in eager mode."""
+def time_training(models: Models, arguments: argparse.Namespace, compiled: bool) -> None:
+    """Forward with the loss, backward and fused AdamW."""
     batch, length = arguments.train_batch, arguments.train_length
     tokens = random_tokens(models[STOCK], batch, length)
     # The step does all its work, and leaves the weights the same for both contestants.
     optimizer = torch.optim.AdamW(models[STOCK].parameters(), lr=0.0, fused=True)
+    backend = "aot_eager" if arguments.emulate else "inductor"
+    forwards = {
+        name: torch.compile(model, backend=backend) if compiled else model
+        for name, model in models.items()
+    }
 
     def step(name: str) -> Tensor:
         optimizer.zero_grad()
-        models[name].train()(tokens, labels=tokens, use_cache=False).loss.backward()
+        forwards[name].train()(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         return models[name].model.layers[0].self_attn.v_proj.weight.grad
 
-    for name in (OURS, FUSED):
-        check_agreement(f"Training, {name}", step(name), step(STOCK))
-    race(f"Training step, {batch}×{length} tokens", step, models, arguments.rounds)
+    what = "Training step, compiled" if compiled else "Training step"
+    for name in list(models)[1:]:
+        check_agreement(f"{what}, {name}", step(name), step(STOCK))
+    race(f"{what}, {batch}×{length} tokens", step, models, arguments.rounds)
     optimizer.zero_grad()
 
 
@@ -190,7 +196,7 @@ def time_warm_up(model: Any, arguments: argparse.Namespace) -> None:
 def compile_kernels(model: Any, arguments: argparse.Namespace) -> None:
     """Compile, on all cores, only the kernels that the races need. `warm_up` would take longer."""
     calls = []  # The rows of each product, and whether it has a backward pass.
-    if "training" in arguments.only:
+    if {"training", "compiled-training"} & set(arguments.only):
         calls.append((arguments.train_batch * arguments.train_length, True))
     if {"eager", "compiled"} & set(arguments.only):
         calls += [(arguments.batch * arguments.prompt, False), (arguments.batch, False)]
@@ -251,8 +257,10 @@ def main() -> None:
         print("Median ms, ± half the quartiles' range.")
         print(f"\n| Task | {STOCK} | {OURS} | Speed-up |\n|---|---|---|---|")
         if "training" in arguments.only:
-            time_training(models, arguments)
-        del models[FUSED]  # Generation has no loss.
+            time_training(models, arguments, compiled=False)
+        del models[FUSED]  # Generation has no loss, and the compiler fuses stock's.
+        if "compiled-training" in arguments.only:
+            time_training(models, arguments, compiled=True)
         for model in models.values():
             model.eval()
         for part in ("eager", "compiled"):

@@ -96,12 +96,21 @@ class Cursor:
     @contextmanager
     def next(self) -> Iterator[Slot]:
         """Wait for the next slot and give it. The cursor moves on when the `with` block ends."""
+        self.wait()
+        yield self.current()
+        self.advance()
+
+    def wait(self) -> None:
+        """The first half of `next`, for a role that waits for a slot long before it uses it."""
         stage, parity = self.position.get()
         barrier = self.awaited + stage
         mbarrier_wait(
             barrier, parity, order="relaxed", scope="cluster", name=self.name, index=stage
         )
-        yield self.ring.slot(stage)
+
+    def advance(self) -> None:
+        """The second half of `next`: move on to the following slot."""
+        stage, parity = self.position.get()
         wraps = stage == self.ring.length - 1
         self.position.set(select(wraps, 0, stage + 1), select(wraps, parity ^ 1, parity))
 

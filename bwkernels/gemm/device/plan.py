@@ -153,6 +153,8 @@ class Shared:
                 sync.mbarrier_init(self.loads.full + stage, producers)
             producers = spec.group * spec.mask_warps
             slot_releases += spec.mask_warps * Place.here(spec).readers()
+        if spec.scales_fill_operands:  # Each lane of the scale warp, once for each step.
+            producers += 32 * spec.stage_steps
         self.operands.init(producers=producers, consumers=slot_releases)
         self.scheduler.init(tile_readers)
         if self.inbox is not None:

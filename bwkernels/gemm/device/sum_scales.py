@@ -25,6 +25,7 @@ class ScaleRing:
     tables: Constexpr[Tables]
     packed: Constexpr[bool]  # Whether the arithmetic takes two values at a time.
     readers: Constexpr[int]  # The warps that read each slot.
+    is_awaited: Constexpr[bool]  # If not, a slot is full when the operands' of the same K is.
     base: Int32
     ring: sync.Ring
 
@@ -36,7 +37,7 @@ class ScaleRing:
         base = Int32(smem.allocate(slots * tables.bytes, 16).toint())
         ring = sync.Ring.allocate(smem, slots, name="scales")
         readers = spec.epilogue_warps // (2 if spec.pingpong else 1)
-        return cls(tables, spec.has_packed_math, readers, base, ring)
+        return cls(tables, spec.has_packed_math, readers, not spec.scales_fill_operands, base, ring)
 
     def init(self) -> None:
         # Each lane of the scale warp arrives when its own copies have landed.
@@ -69,9 +70,11 @@ class ScaleReader:
     stage: Registers  # Of the step that it has last waited for.
 
     def wait(self) -> None:
-        with self.cursor.next() as slot:
+        if self.slots.is_awaited:
+            self.cursor.wait()
             sync.fence_acquire_shared()  # The wait is relaxed.
-            self.stage.set(slot.stage)
+        self.stage.set(self.cursor.current().stage)
+        self.cursor.advance()
 
     def read(self, piece: Piece) -> list[Float32]:
         """Load what this lane needs for a piece: its rows' scales, and then its columns'."""

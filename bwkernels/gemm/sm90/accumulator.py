@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32
 
 from bwkernels.dsl import Registers
 from bwkernels.gemm.device.epilogue.gating import read_in_groups
-from bwkernels.gemm.device.load.operand import Stages
+from bwkernels.gemm.device.load.operand import Descriptor, Stages
 from bwkernels.gemm.sm90 import wgmma
 from bwkernels.gemm.sm90.fragments import Fragments, TileScales, first_offset
 from bwkernels.gemm.sm90.spec import PROMOTION_K, Sm90Spec
@@ -19,12 +19,26 @@ Release = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Accumulator(ABC):
+class Accumulator:
     """A warpgroup's sums for its rows of a tile. They come in slabs of 64 rows, one an MMA."""
 
     spec: Constexpr[Sm90Spec]
     registers: Registers
     a_offset: Int32  # Of what this thread takes from a stage of A.
+
+    def read(self, piece: Piece) -> list[Any]:
+        return read_in_groups(self.spec, piece, self._read)
+
+    def _read(self, piece: Piece) -> list[Any]:
+        return self.registers.get(self._span(piece.slab, piece.column, piece.width))
+
+    def _span(self, slab: int, column: int, width: int) -> slice:
+        return Piece(slab, 0, column, width).span(self.spec.tile[1])
+
+
+@dataclass(frozen=True)
+class Chained(Accumulator, ABC):
+    """The tensor core keeps the sums, and one stage's MMAs queue behind the last's."""
 
     @abstractmethod
     def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
@@ -36,15 +50,6 @@ class Accumulator(ABC):
     def finish(self, release: Release) -> None:
         self.registers.set(*wgmma.wait(self.registers.get()))
         release()
-
-    def read(self, piece: Piece) -> list[Any]:
-        return read_in_groups(self.spec, piece, self._read)
-
-    def _read(self, piece: Piece) -> list[Any]:
-        return self.registers.get(self._span(piece.slab, piece.column, piece.width))
-
-    def _span(self, slab: int, column: int, width: int) -> slice:
-        return Piece(slab, 0, column, width).span(self.spec.tile[1])
 
 
 def accumulator_of(
@@ -62,8 +67,8 @@ def accumulator_of(
 
 
 @dataclass(frozen=True)
-class Direct(Accumulator):
-    """The tensor core keeps the sums, and one stage's MMAs queue behind the last's."""
+class Direct(Chained):
+    """The MMA reads both operands from shared memory."""
 
     width: Int32
 
@@ -81,50 +86,61 @@ class Promoting(Accumulator):
     """The tensor core sums fp8 products in about 13 bits, so it gets only short runs of K.
 
     Each run goes to `partial`, which is then added in float32 while the other warpgroup has the
-    tensor cores. Nothing else lies between a run's end and the next one's start: barriers and
-    stores wait until that is under way, so a stage's last run is added in the next stage.
+    tensor cores. That happens within the same stage, since only then does the assembler let the
+    other warpgroup's MMAs issue between these additions.
     """
 
     partial: Registers
 
-    def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
+    def describe(self, a: Stages, b: Stages, stage: Int32) -> tuple[Descriptor, Descriptor]:
+        return wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
+
+    def multiply_and_add(
+        self,
+        a_tile: Descriptor,
+        b_tile: Descriptor,
+        meanwhile: Callable[[], None],
+        release: Release,
+    ) -> None:
+        """Add a whole stage. `meanwhile` is called while its last MMAs run, and `release` after."""
         spec, runs = self.spec, self.spec.runs
-        a_tile, b_tile = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
-        for number, (first_k, slab, column) in enumerate(runs):
-            if number > 0 or release is not None:
-                self._promote(*runs[number - 1][1:])
-            else:
-                wgmma.fence()
+        for run in runs:
+            first_k, slab, column = run
+            scales = self._scales_of(slab, column)
+            # Naming the sums keeps the last run's additions above this run, which can then take
+            # the same registers.
+            self.registers.set(*wgmma.fence(self.registers.get()))
             partial = self.partial.get()
             for k in range(first_k, min(first_k + PROMOTION_K, spec.tile[2]), spec.mma_k):
                 operands = a_tile.at(spec.slab_rows[slab], k), b_tile.at(column, k)
                 partial = wgmma.start(spec, *operands, partial, accumulate=k > first_k)
             wgmma.commit()
             self.partial.set(*partial)
-            if number == 0 and release is not None:
-                release()
             self._started(slab, column)
+            if run == runs[-1]:
+                meanwhile()
+            partial = wgmma.wait(self.partial.get())
+            if run == runs[-1]:
+                release()
+            sums, mine = self.registers.get(), self._span(slab, column, spec.run_columns)
+            sums[mine] = self._added(slab, column, sums[mine], partial, scales)
+            self.registers.set(*sums)
 
-    def finish(self, release: Release) -> None:
-        self._promote(*self.spec.runs[-1][1:])
-        release()
-
-    def _promote(self, slab: int, column: int) -> None:
-        sums, mine = self.registers.get(), self._span(slab, column, self.spec.run_columns)
-        partial = wgmma.wait(self.partial.get())
-        # Naming the sums keeps them above the next run, which can then take the same registers.
-        sums[mine] = wgmma.fence(self._added(slab, column, sums[mine], partial))
-        self.registers.set(*sums)
+    def _scales_of(self, slab: int, column: int) -> list[Any]:
+        """Start to load whatever a run's sums are to be multiplied by."""
+        return []
 
     def _started(self, slab: int, column: int) -> None:
         """Do whatever can be done while this run's MMAs are under way."""
 
-    def _added(self, slab: int, column: int, sums: list[Any], partial: list[Any]) -> list[Any]:
+    def _added(
+        self, slab: int, column: int, sums: list[Any], partial: list[Any], scales: list[Any]
+    ) -> list[Any]:
         return [x + y for x, y in zip(sums, partial, strict=True)]
 
 
 @dataclass(frozen=True)
-class Widening(Accumulator):
+class Widening(Chained):
     """A has 4 or 8 bits, and reaches the MMA through registers, widened to B's type.
 
     A stage is cut into batches: while one is multiplied, the next is widened, and the one after

@@ -1,6 +1,8 @@
 """The consumer warpgroups: they multiply a tile, and then store it."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
@@ -13,10 +15,11 @@ from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.stream_k import Partials
 from bwkernels.gemm.device.sum_scales import ScaleReader
 from bwkernels.gemm.device.work import Place, Work
-from bwkernels.gemm.sm90.accumulator import Accumulator, Release, accumulator_of
+from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Release, accumulator_of
 from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred
 from bwkernels.gemm.sm90.fragments import TileScales
 from bwkernels.gemm.sm90.scaled import scaled
+from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.schedulers import Tiles
 
 
@@ -61,6 +64,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
+    multiply_tile: Any = _promote_tile if cutlass.const_expr(spec.promotes) else _multiply_tile
     if cutlass.const_expr(spec.pingpong):  # noqa: SIM102
         if group == 1:
             _skip_tile(plan, tiles, operands, scales)
@@ -76,7 +80,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
             accumulator = scaled(accumulator_of(spec, part, row, plan.grid.width, decoded), scales)
             sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
             fetched = _fetch_early(epilogue, work)
-            _multiply_tile(shared, place, work, accumulator, operands, turns, stores)
+            multiply_tile(shared, place, work, accumulator, operands, turns, stores)
             if _has_whole_sum(plan, place, warp, tiles.current(), accumulator):
                 stores.take(accumulator, work, fetched)
             else:
@@ -99,7 +103,7 @@ def _multiply_tile(
     shared: Shared,
     place: Place,
     work: Work,
-    accumulator: Accumulator,
+    accumulator: Chained,
     operands: sync.Cursor,
     turns: Turns,
     stores: AtOnce | Deferred,
@@ -121,6 +125,46 @@ def _multiply_tile(
 
 
 @jit
+def _promote_tile(
+    shared: Shared,
+    place: Place,
+    work: Work,
+    accumulator: Promoting,
+    operands: sync.Cursor,
+    turns: Turns,
+    stores: AtOnce | Deferred,
+) -> None:
+    """A stage is awaited and described during the one before, so its MMAs start without delay."""
+    following = accumulator.describe(shared.a, shared.b, operands.current().stage)
+    turns.take()
+    _await_slot(place.spec, operands)
+    for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
+        operands.advance()
+        tiles, following = (
+            following,
+            accumulator.describe(shared.a, shared.b, operands.current().stage),
+        )
+        meanwhile = partial(_look_ahead, place, operands, turns, stores, k_block + 1 < work.k_end)
+        release = _release_of_last(operands, place)
+        accumulator.multiply_and_add(*tiles, meanwhile, release)
+
+
+@jit
+def _look_ahead(
+    place: Place,
+    operands: sync.Cursor,
+    turns: Turns,
+    stores: AtOnce | Deferred,
+    has_next: cutlass.Boolean,
+) -> None:
+    stores.step()
+    if has_next:
+        _await_slot(place.spec, operands)
+    else:
+        turns.pass_on()
+
+
+@jit
 def _rest(place: Place, work: Work, operands: sync.Cursor, scales: ScaleReader | None) -> None:
     """Free a tile's slots unread, since all of this warpgroup's rows lie beyond their group.
 
@@ -131,19 +175,25 @@ def _rest(place: Place, work: Work, operands: sync.Cursor, scales: ScaleReader |
             sync.mbarrier_arrive_mask(slot.empty, place.suppliers())
         if cutlass.const_expr(scales is not None):
             assert scales is not None
+            sync.fence_acquire_shared()  # The release then orders the next copies after these.
             for _ in cutlass.range_constexpr(place.spec.stage_steps):
                 scales.wait()
                 scales.release()
 
 
 def _multiply_slot(
-    shared: Shared, accumulator: Accumulator, operands: sync.Cursor, release: Release | None
+    shared: Shared, accumulator: Chained, operands: sync.Cursor, release: Release | None
 ) -> None:
-    with operands.next() as slot:
-        sync.fence_acquire_shared()  # The wait is relaxed, and other CTAs' loads land here too.
-        if accumulator.spec.gather_warps:
-            sync.fence_proxy_async()  # The MMAs are about to read what the gathering lanes wrote.
-        accumulator.multiply(shared.a, shared.b, slot.stage, release)
+    _await_slot(accumulator.spec, operands)
+    accumulator.multiply(shared.a, shared.b, operands.current().stage, release)
+    operands.advance()
+
+
+def _await_slot(spec: KernelSpec, operands: sync.Cursor) -> None:
+    operands.wait()
+    sync.fence_acquire_shared()  # The wait is relaxed, and other CTAs' loads land here too.
+    if spec.gather_warps:
+        sync.fence_proxy_async()  # The MMAs are about to read what the gathering lanes wrote.
 
 
 def _release_of_last(

@@ -25,9 +25,6 @@ _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
-# In columns of sums. With scales and stream-K, the assembler works out each stage's descriptors
-# between two runs, which cost 4% on an H200.
-_STREAM_K_DELAY = 64
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -183,7 +180,6 @@ class Sm90Spec(KernelSpec):
         columns = len(self.runs) * self.run_columns if self.promotes and not hidden else 0
         if self.sum_scales is not None:
             columns += sum(self.sum_scales.extra_columns(self.run_piece(*x[1:])) for x in self.runs)
-            columns += _STREAM_K_DELAY * self.stream_k
         return columns
 
     @property
@@ -246,6 +242,10 @@ class Sm90Spec(KernelSpec):
         # A producer that follows groups, or loads scales, needs its 40 too.
         is_busy = self.signature.ragged or self.scale_warps or self.weight_scales
         return (240, 24) if is_tight and not is_busy else (232, 40)
+
+    @property
+    def scales_fill_operands(self) -> bool:
+        return self.scale_warps > 0
 
     @property
     def gather_warps(self) -> int:

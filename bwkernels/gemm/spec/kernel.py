@@ -126,6 +126,11 @@ class KernelSpec(Budget):
         return 1 if self.signature.sum_scales else 0
 
     @property
+    def scales_fill_operands(self) -> bool:
+        """Whether those count towards the operands' full barrier, so that one wait serves both."""
+        return False
+
+    @property
     def operand_names(self) -> tuple[str, str]:
         """The caller's names for the MMA's A and B."""
         return ("b", "a") if self.swap_ab else ("a", "b")

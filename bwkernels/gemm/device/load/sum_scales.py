@@ -145,16 +145,19 @@ def scale_warp(plan: "Plan", shared: "Shared") -> None:
         a, b = scales.a.of_tile(work, work.row), scales.b.of_tile(work, work.column)
         for step in cutlass.range(work.k_begin * steps, work.k_end * steps, unroll=1):
             with cursor.next() as slot:
-                _copy_step(scales, a, b, step, slots, slot)
+                _copy_step(scales, a, b, step, slots.address(slot.stage), slots)
+                # The operands' barrier is in the right phase: this slot's readers had passed it.
+                filled = shared.operands.slot(divide(slot.stage, steps)[0])
+                full = slot.full if cutlass.const_expr(slots.is_awaited) else filled.full
+                ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
         tiles.advance()
     cursor.drain()  # Its copies and their arrivals are then complete.
 
 
 def _copy_step(
-    scales: SumScales, a: _Lane, b: _Lane, step: Int32, slots: ScaleRing, slot: sync.Slot
+    scales: SumScales, a: _Lane, b: _Lane, step: Int32, address: Int32, slots: ScaleRing
 ) -> None:
     sync.fence_acquire_shared()  # The last reads of this slot come first.
-    address, exists = slots.address(slot.stage), step < scales.steps
+    exists = step < scales.steps
     scales.a.copy(a, step, exists, address)
     scales.b.copy(b, step, exists, address + slots.tables.a.bytes)
-    ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", slot.full)
