@@ -3,12 +3,14 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import bwkernels
 from bwkernels import GemmConfig
+from bwkernels.emulator.machine import matrices
 from bwkernels.gemm.api import gemm
 from bwkernels.gemm.choose.groups import most_lines
 from tests.support import BLACKWELL, HOPPER, exact_product, integers, operands, wide
@@ -103,6 +105,10 @@ def config(target, name):
             GemmConfig(tile=(64, 96, 64), cluster=(2, 1), swap_ab=True, use_2cta=True),
             GemmConfig(tile=(256, 96, 64), cluster=(2, 1), swap_ab=True),
         ),
+        "many lines": (  # Only two lanes share each of so many gathered lines.
+            GemmConfig(tile=(64, 160, 64), cluster=(1, 1), swap_ab=True),
+            GemmConfig(tile=(256, 160, 64), cluster=(2, 1), swap_ab=True),
+        ),
         "wide cluster": (
             GemmConfig(tile=(64, 64, 64), cluster=(2, 2)),
             GemmConfig(tile=(256, 64, 64), cluster=(2, 2), mixed_clusters=True),
@@ -170,6 +176,22 @@ def test_many_groups(target, ragged, groups):
     usual(target, ragged, list(itertools.accumulate(rows.get(i, 0) for i in range(groups))), 64)
 
 
+def test_the_mmas_beyond_a_group_are_left_out(target):
+    """A short group takes fewer MMAs on Hopper, and narrower ones on Blackwell."""
+    if not target.emulated:
+        pytest.skip("only the emulator shows the MMAs")
+    kernel, products = "large" if target.arch == HOPPER else "swapped", []
+    multiply = matrices.multiply
+    with mock.patch.object(matrices, "multiply", lambda *x: products.append(x) or multiply(*x)):
+        work = []
+        for rows in (20, 90):
+            a, b = grouped_operands("m", rows, [rows], "nt", depth=24)
+            check(target, a, b, [rows], bias=integers(1, 72), config=config(target, kernel))
+            work.append(sum(math.prod(x.shape) * len(y) for x, y in products))
+            products.clear()
+    assert 0 < 2 * work[0] <= work[1]
+
+
 def test_a_result_may_have_fewer_rows_than_a_piece(target):
     usual(target, "m", [2, 2, 7], size=7)
     usual(target, "k", [1, 1], size=2)
@@ -201,6 +223,7 @@ def test_the_tail_can_be_left_alone(target):
         ("m", "a", "few rows"),
         ("k", "a", "large"),
         *[wide("m", "a", kernel) for kernel in ("large", "turns")],
+        ("m", "a", "many lines"),
         *[wide("k", name, kernel) for name in "ab" for kernel in ("turns", "few rows")],
         wide("n", "b", "turns"),
     ],

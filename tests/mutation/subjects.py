@@ -74,6 +74,20 @@ def gathered(m, n, k):
     return a, b, expected, {"offs": torch.tensor([first, last]), "a_index": index.int()}
 
 
+def with_aligned_c(m, n, k):
+    """TMA can load `c`, but the result starts at an odd address, and so the lanes store it."""
+    (a, b, product), c = bf16(m, n, k), integers(m, n)
+    return a, b, product + c, {"c": c, "beta": 1}
+
+
+def grouped_fp8_blocks(m, n, k):
+    """One group, so short that the second CTA of a pair rests."""
+    a, b, expected, _ = fp8_blocks(m, n, k)
+    weight = b.t()
+    stacked = bwkernels.QuantizedTensor(weight.data[None], weight.scales[None], "fp8_block")
+    return a, stacked.mT, expected, {"offs": torch.tensor([m])}
+
+
 def masked(m, n, k):
     a, b = operands(m, n, k, "nn")
     parts = [exact_product(a[:, part], b[part]) for part in (slice(21), slice(21, k - 3))]
@@ -121,7 +135,8 @@ class Subject(Mutable):
 
     @property
     def operand_types(self):
-        return "bf16" if self.inputs in (gathered, masked) else self.inputs.__name__
+        like = {gathered: bf16, masked: bf16, with_aligned_c: bf16, grouped_fp8_blocks: fp8_blocks}
+        return like.get(self.inputs, self.inputs).__name__
 
     @cached_property
     def ptx(self):
@@ -138,6 +153,8 @@ class Subject(Mutable):
     def _computes_rightly(self):
         a, b, expected, *more = self.problem
         out, addend = expected + 64, dict(*more)
+        if self.inputs is with_aligned_c:
+            out = torch.cat([out[:, :1], out], 1)[:, 1:]
         if self.adds_c:
             addend, expected = {"c": out, "beta": 1}, expected + out
         api.gemm(a, b, out=out, config=self.config, **addend)
@@ -176,6 +193,9 @@ SUBJECTS = {
     "triples": subject(B300, (512, 768, 768), 8, (256, 128, 256), (4, 2), inputs=mxfp4, **_PAIR),
     # Its trimmed pieces are never stored, so there the refill has only its own fence.
     "streamed": subject(BLACKWELL, (128, 336, 16), 1, (128, 176, 16), trim=64, adds_c=True),
+    "streamed, unaligned": subject(
+        BLACKWELL, (128, 336, 16), 1, (128, 176, 16), inputs=with_aligned_c
+    ),
     "gathered": subject(
         BLACKWELL, (48, 32, 48), 2, (128, 16, 16), (2, 1), inputs=gathered, **_PAIR, **_DYNAMIC
     ),
@@ -191,6 +211,9 @@ SUBJECTS = {
     "hopper streamed": subject(
         HOPPER, (64, 448, 16), 1, (64, 240, 16), pingpong=True, trim=128, adds_c=True
     ),
+    "hopper streamed, unaligned": subject(
+        HOPPER, (64, 448, 16), 1, (64, 240, 16), pingpong=True, inputs=with_aligned_c
+    ),
     "hopper gathered": subject(
         HOPPER, (112, 32, 48), 2, (64, 16, 16), (2, 1), inputs=gathered, pingpong=True, **_DYNAMIC
     ),
@@ -199,6 +222,7 @@ SUBJECTS = {
     "stream-K in turn": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), free_sms=1, **_STREAM_K),
     "promoting": subject(HOPPER, (64, 32, 768), 1, (64, 16, 256), inputs=fp8),
     "scaling": subject(HOPPER, (128, 32, 768), 4, (64, 16, 256), (2, 2), inputs=fp8_blocks),
+    "resting": subject(HOPPER, (40, 16, 768), 2, (64, 16, 128), (2, 1), inputs=grouped_fp8_blocks),
     "widening": subject(HOPPER, (32, 64, 192), 1, (64, 16, 64), **_WEIGHTS),
     "decoding": subject(HOPPER, (32, 64, 384), 1, (64, 16, 128), **_DECODED),
 }

@@ -24,7 +24,6 @@ _RELAXED_ORDER = (
 _EITHER = {
     "device/load/sum_scales.py scale_warp mbarrier.try_wait #1: CTA scope": _ONE_CTA,
     "device/load/sum_scales.py scale_warp mbarrier.try_wait #2: CTA scope": _ONE_CTA,
-    "device/sum_scales.py wait mbarrier.try_wait: CTA scope": _ONE_CTA,
     "device/load/sum_scales.py scale_warp mbarrier.try_wait #2: removed": _OUTLIVES_COPIES,
     "device/load/weight_scales.py load bar.warp: removed": (
         "the emulator runs a warp's lanes in step there, so each has added its arrival in time"
@@ -36,6 +35,7 @@ _EITHER = {
 SURVIVORS = {
     BLACKWELL: {
         **_EITHER,
+        "device/sum_scales.py wait mbarrier.try_wait: CTA scope": _ONE_CTA,
         "sm100/promoting.py stepping_warp mbarrier.try_wait #2: removed": _SYNC_FOLLOWS,
         "device/epilogue/split_k.py finish mbarrier.try_wait: removed": _SYNC_FOLLOWS,
         "schedulers/mailbox.py drain mbarrier.try_wait: removed": _SYNC_FOLLOWS,

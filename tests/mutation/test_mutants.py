@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.needs_dsl, pytest.mark.wide]
 _SYNCHRONISES = re.compile(
     r"sync\.(?!cluster_size)"
     r"(fence|mbarrier|cluster|sync|tcgen05|umma|tmem_wait|tmem_dealloc|wait_for)"
+    r"|(operands|self\.cursor)\.wait\(\)$"
     # The `next` of these is no cursor's: it waits through one, or it only counts.
     r"|(?!(sender|results|self\.turns)\.).*\.next\(\)$"
 )

@@ -1,7 +1,8 @@
 """The ring that holds the scales of `fp8_group` and `fp8_block`, and how sums are scaled by them.
 
 Each slot has the tables of one step, which `bwkernels.gemm.spec.sum_scales` describes. The ring
-belongs to one CTA: its scale warp fills it, and the warps that hold its sums read it.
+belongs to one CTA: its scale warp fills it, and the warps that hold its sums read it. Where those
+wait for the operands too, that one wait covers the scales.
 """
 
 from dataclasses import dataclass
@@ -40,8 +41,11 @@ class ScaleRing:
         return cls(tables, spec.has_packed_math, readers, not spec.scales_fill_operands, base, ring)
 
     def init(self) -> None:
-        # Each lane of the scale warp arrives when its own copies have landed.
-        self.ring.init(producers=32, consumers=self.readers)
+        if self.is_awaited:  # Each lane of the scale warp arrives when its own copies have landed.
+            self.ring.init(producers=32, consumers=self.readers)
+            return
+        for stage in range(self.ring.stages):
+            sync.mbarrier_init(self.ring.empty + stage, self.readers)
 
     def address(self, stage: Int32) -> Int32:
         return self.base + stage * self.tables.bytes
