@@ -1,6 +1,6 @@
 """Hopper's default kernels for `fp8_group` and `fp8_block`.
 
-They are the tiles of accurate fp8 that have registers left for the scales. None has been timed.
+They are the tiles of accurate fp8 that have registers left for the scales.
 """
 
 import functools

@@ -25,6 +25,7 @@ _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
+_STREAM_K_DELAY = 64  # In columns of sums. With scales, stream-K's loop was timed 4% slower.
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -180,6 +181,7 @@ class Sm90Spec(KernelSpec):
         columns = len(self.runs) * self.run_columns if self.promotes and not hidden else 0
         if self.sum_scales is not None:
             columns += sum(self.sum_scales.extra_columns(self.run_piece(*x[1:])) for x in self.runs)
+            columns += _STREAM_K_DELAY * self.stream_k
         return columns
 
     @property
