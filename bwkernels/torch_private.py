@@ -36,6 +36,11 @@ without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 without_function_modes = _C.DisableTorchFunction
 _dispatch_modes = _C._len_torch_dispatch_stack
 _is_profiling = _C._autograd._profiler_enabled
+_ORDINARY = "CPU CUDA ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA"
+_ORDINARY_KEYS = functools.reduce(
+    _C.DispatchKeySet.__or__,
+    (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in _ORDINARY.split()),
+)
 
 # A build without CUDA lacks the first three, and never gets to call them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", int)
@@ -91,6 +96,11 @@ def modes_only_set_a_device() -> bool:
     """Whether the function modes in force all come from `with torch.device(...)` or its like."""
     levels = range(_C._len_torch_function_stack())
     return all(type(_C._get_function_stack_at(level)) is DeviceContext for level in levels)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether the dispatcher has nothing to unwrap or resolve in it, which its type cannot tell."""
+    return (_C._dispatch_keys(tensor) | _ORDINARY_KEYS).raw_repr() == _ORDINARY_KEYS.raw_repr()
 
 
 def put_before_dispatcher(operator: Any, function: Callable[..., Any]) -> None:

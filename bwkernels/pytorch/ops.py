@@ -63,10 +63,16 @@ def _before_dispatcher(
     way = "before the dispatcher", *values, *named, *named.values()
     if (result := shortcut.repeat(a, b, None, bias, way)) is None:
         result = usual(a, b, bias, *values, **named)
-        if is_unwatched(a, b, bias) and not (needs_grad(a, b, bias) or is_any_autocast_enabled()):
+        if _goes_straight_to_the_kernel(*((a, b) if bias is None else (a, b, bias))):
             given = torch_private.named_arguments(_GEMM, (a, b, bias, *values)) | named
             _remember(_request(None, *given.values()), way)
     return result
+
+
+def _goes_straight_to_the_kernel(*tensors: Tensor) -> bool:
+    if not is_unwatched(*tensors) or needs_grad(*tensors) or is_any_autocast_enabled():
+        return False
+    return all(map(torch_private.is_ordinary, tensors))
 
 
 def _remember(request: Request, way: tuple[Any, ...]) -> None:

@@ -56,7 +56,7 @@ def test_k1_reader_left_out_of_the_count():
 
 @pytest.mark.parametrize(
     ("function", "left"),
-    [("write", ""), ("next", ""), ("advance", "fence.release.sync_restrict::shared::cta.cluster;")],
+    [("_copy", ""), ("next", ""), ("advance", "fence.release.sync_restrict::shared::cta.cluster;")],
     ids=["before a TMA store", "before a response", "after reading a response"],
 )
 def test_k2_no_proxy_fence(function, left):

@@ -156,6 +156,20 @@ def test_the_operators_shortcut_tells_its_arguments_apart(target, known):
     assert operator(a.requires_grad_(), b, beta=1).requires_grad
 
 
+def test_the_operators_shortcut_leaves_wrapped_tensors_to_the_dispatcher(target, known):
+    """All of these have the type `torch.Tensor`."""
+    operator, (a, b) = torch.ops.bwkernels.gemm.default, known
+    stack = torch.stack([a, 2 * a])
+    for _ in range(2):
+        target.check_equal(operator(a, b), reference(a, b))
+        target.check_equal(operator(torch._neg_view(a), b), reference(-a, b))
+        functional = operator(*map(torch._to_functional_tensor, known))
+        target.check_equal(torch._from_functional_tensor(functional), reference(a, b))
+        batched = torch._remove_batch_dim(operator(torch._add_batch_dim(stack, 0, 0), b), 0, 2, 0)
+        target.check_equal(batched, reference(stack, b))
+        assert operator(a.to("meta"), b.to("meta")).is_meta
+
+
 def test_the_profiler_sees_a_repeated_call_by_name(target, known):
     bwkernels.linear(*known)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
