@@ -145,7 +145,8 @@ def test_a_compiled_graphs_repeated_call_skips_the_dispatcher(target, known, mon
     repeat, ways = shortcut.repeat, []
     monkeypatch.setattr(shortcut, "repeat", lambda *x: ways.append(x[-1][0]) or repeat(*x))
     target.check_equal(compiled(a, b), reference(a, b))
-    assert ways == ["before the dispatcher"]
+    if not target.precompiling:  # Meta tensors always go through it.
+        assert ways == ["before the dispatcher"]
 
 
 def test_the_operators_shortcut_tells_its_arguments_apart(target, known):
