@@ -52,7 +52,8 @@ def _gemm(a: Tensor, b: Tensor, bias: Maybe = None, *values: Any) -> Tensor:
     if (result := shortcut.repeat(a, b, None, bias, way)) is None:
         request = _request(None, a, b, bias, *values)
         result = api.gemm(*request)
-        _remember(request, way)
+        if not _holds_a_tensor(way):
+            _remember(request, way)
     return result
 
 
@@ -63,21 +64,25 @@ def _before_dispatcher(
     way = "before the dispatcher", *values, *named, *named.values()
     if (result := shortcut.repeat(a, b, None, bias, way)) is None:
         result = usual(a, b, bias, *values, **named)
-        if _goes_straight_to_the_kernel(*((a, b) if bias is None else (a, b, bias))):
+        if not _holds_a_tensor(way) and _goes_straight_to_the_kernel(a, b, bias):
             given = torch_private.named_arguments(_GEMM, (a, b, bias, *values)) | named
             _remember(_request(None, *given.values()), way)
     return result
 
 
-def _goes_straight_to_the_kernel(*tensors: Tensor) -> bool:
+def _holds_a_tensor(way: tuple[Any, ...]) -> bool:
+    """Such a call, as one with `c`, is never remembered, and so would pay for the try each time."""
+    return any(isinstance(value, Tensor) for value in way)
+
+
+def _goes_straight_to_the_kernel(*tensors: Maybe) -> bool:
     if not is_unwatched(*tensors) or needs_grad(*tensors) or is_any_autocast_enabled():
         return False
-    return all(map(torch_private.is_ordinary, tensors))
+    return all(x is None or torch_private.is_ordinary(x) for x in tensors)
 
 
 def _remember(request: Request, way: tuple[Any, ...]) -> None:
-    has_tensors = any(isinstance(value, Tensor) for value in way)
-    if not has_tensors and request.numbers() == shortcut.ONES:
+    if request.numbers() == shortcut.ONES:
         shortcut.remember(request, way)
 
 
