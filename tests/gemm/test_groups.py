@@ -245,6 +245,33 @@ def test_a_wide_gathered_tile_with_an_activation(target):
     target.check_equal(found, reference(a[0, index], b, ends).relu())
 
 
+@pytest.mark.parametrize(
+    ("layout", "order", "kernel"),
+    [
+        x if x in [("tn", "halves", "large"), ("nt", "interleaved", "large")] else wide(*x)
+        for x in itertools.product(
+            ["tn", "nn", "nt", "tt"], ["halves", "interleaved"], ["large", "swapped", None]
+        )
+        if x[1:] != ("halves", "swapped") or x[0][1] == "t"  # That tile has too few rows.
+    ],
+)
+def test_gating_along_a_ragged_k(target, layout, order, kernel):
+    """Each way of loading a gated weight, with and without the mask warps."""
+    a, b = grouped_operands("k", SIZE, ENDS, layout, depth=272)
+    b[43:44] = math.nan
+    bias, is_interleaved = integers(len(ENDS), 272), order == "interleaved"
+    given = {"offs": target.put(torch.tensor(ENDS)), "bias": target.put(bias)}
+    given |= {"activation": "reglu", "interleaved": is_interleaved}
+    given |= {
+        "config": kernel and config(target, kernel),
+        "out": target.poisoned(len(ENDS), 72, 136),
+    }
+    found = gemm(target.put(a), target.put(b), **given)
+    y = reference(a, b, ENDS, bias)
+    gate, up = (y[..., ::2], y[..., 1::2]) if is_interleaved else y.chunk(2, -1)
+    target.check_equal(found, gate.relu() * up)
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32])
 def test_other_types_along_a_ragged_k(target, dtype, tf32):
@@ -321,7 +348,16 @@ def ends(*values, dtype=torch.int32):
         ({"b_index": ends(1)}, ValueError, "b_index gathers along M"),
         ({"a_index": ends(1), "offs": None}, ValueError, "a_index needs offs"),
         ({"a_index": ends(1), "a": integers(0, 16)}, ValueError, "nothing for them to pick"),
-        ({"b": integers(16, 24), "activation": "swiglu"}, ValueError, "needs offs to cut M"),
+        (
+            {"a": integers(2, 8, 16), "b": integers(16, 24), "activation": "swiglu"},
+            ValueError,
+            "no kernel gates",
+        ),
+        (
+            {"b": integers(16, 24), "b_index": ends(*range(16)), "activation": "swiglu"},
+            ValueError,
+            "cannot gather along K",
+        ),
         (
             {"config": GemmConfig(tile=(128, 64, 64), cluster=(1, 2)), "a_index": ends(1)},
             ValueError,

@@ -143,7 +143,7 @@ def halves(y):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("form", ["m", "none"])
+@pytest.mark.parametrize("form", ["m", "k", "none"])
 @pytest.mark.parametrize("layout", ["halves", "interleaved", "pairs"])
 def test_gating(target, form, layout):
     ends = None if form == "none" else ENDS
@@ -160,6 +160,30 @@ def test_gating(target, form, layout):
 
     inputs = [*operands(target, form), *leaves(target, (G, N))]
     check(target, ours, theirs, inputs, CUTS[form][2], rtol=2e-2, atol=4)
+
+
+@on_hopper
+@pytest.mark.parametrize("layout", ["halves", wide("interleaved"), wide("pairs")])
+@pytest.mark.parametrize("is_compiled", [False, wide(True)], ids=["eager", "compiled"])
+def test_a_gate_on_columns_that_the_offsets_cut(target, layout, is_compiled):
+    """A column of the result is zero if its gate or its up projection lies in the tail."""
+    offs, is_pair = offsets(target), layout == "pairs"
+    activation = bwkernels.Gated("reglu", interleaved=layout == "interleaved")
+
+    def ours(a, b, bias):
+        b, bias = ((b, 2 * b), (bias, -bias)) if is_pair else (b, bias)
+        return bwkernels.grouped_mm(a, b, offs=offs, bias=bias, activation=activation)
+
+    def theirs(a, b, bias):
+        y = reference(a, b, ENDS, bias)
+        if is_pair:
+            return torch.relu(y) * reference(a, 2 * b, ENDS, -bias)
+        return torch.relu(y[:, ::2]) * y[:, 1::2] if layout == "interleaved" else halves(y)
+
+    inputs = [*operands(target, "n"), *leaves(target, (G, N))]
+    ours = torch.compile(ours, backend="aot_eager", fullgraph=True) if is_compiled else ours
+    for _ in range(2):  # The first call must leave no shortcut that the second would trip over.
+        check(target, ours, theirs, inputs, None, rtol=2e-2, atol=4)
 
 
 @pytest.mark.wide
@@ -362,7 +386,11 @@ def test_flops_count_each_term_once(form):
         ({"bias": on_meta(3, N)}, ValueError, "bias must have shape"),
         ({"bias": 1.0}, TypeError, "bias must be"),
         ({"activation": "soft"}, ValueError, "activation must be one of"),
-        ({"mat_b": on_meta(K, N), "activation": "swiglu"}, ValueError, "needs offs to cut M"),
+        (
+            {"mat_a": on_meta(G, M, K), "mat_b": on_meta(K, 7), "activation": "swiglu"},
+            ValueError,
+            "2N",
+        ),
         ({"max_sms": 0}, ValueError, "max_sms"),
         ({"mat_a": on_meta(G, M, K)}, ValueError, "offs must be None"),
         ({"mat_a": on_meta(1, M, K), "offs": None}, ValueError, "same number of groups"),

@@ -59,10 +59,8 @@ def check_form(request: Request) -> None:
             f"got {tuple(request.a.shape)} and {tuple(request.b.shape)}"
         )
     ragged = ragged_of(request)
-    if request.is_gated and ragged != "m":
-        raise ValueError(
-            f"a gated activation needs offs to cut M, but here it cuts {ragged.upper()}"
-        )
+    if request.is_gated and indices and ragged != "m":
+        raise ValueError(f"a gated product cannot gather along {ragged.upper()}")
     if len(indices) > 1:
         raise ValueError("a_index and b_index cannot both be given")
     for name in indices:
@@ -139,6 +137,8 @@ def grouped(request: Request, signature: Signature) -> tuple[Signature, Grouping
     if request.offs is None:
         return signature, Grouping()
     ragged, gathered = ragged_of(request), next(iter(_indices(request)), "")
+    if signature.gated == ragged:  # `grouped_mm` applies such a gate after a plain product.
+        raise ValueError("no kernel gates columns that offs cuts: gate and up may be in two groups")
     lines = getattr(request, gathered).shape[_RAGGED_AXES[ragged][gathered]] if gathered else 0
     signature = dataclasses.replace(signature, ragged=ragged, gathered=gathered)
     return signature, Grouping(request.offs.itemsize, request.zero_tail is not False, lines)

@@ -136,6 +136,11 @@ class Tiling(ABC):
         return 2 if types.ragged == "k" and (types.a_k_major or types.b_k_major) else 0
 
     @property
+    def masked_step(self) -> int:
+        """The `ragged_step` of a kernel that has mask warps, and else 0."""
+        return self.ragged_step if self.mask_warps else 0
+
+    @property
     def side_warps(self) -> int:
         """The warps that help the load warp to fill the slots. They are all of one kind."""
         return self.gather_warps + self.mask_warps

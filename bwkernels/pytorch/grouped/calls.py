@@ -39,10 +39,10 @@ def multiply(product: Product, offs: Tensor, way: Hashable = None) -> Tensor:
     if needs_grad(*inputs):
         tensors, *rest = product.pack()
         wrap = functools.partial(_recording, rest)
-        result = wrap(lambda *_: product.launch(offs))((*tensors, offs), shortcut.ONES)
+        result = wrap(lambda *_: _launch(product, offs))((*tensors, offs), shortcut.ONES)
     else:
-        result = product.launch(offs)
-    if way is not None and _is_simple(product):
+        result = _launch(product, offs)
+    if way is not None and _is_simple(product) and _is_one_launch(product):
         shortcut.remember(product.request(offs=offs), way, wrap=wrap)
     return result
 
@@ -58,9 +58,29 @@ def times(a: Tensor, b: Tensor, offs: Tensor, options: Options, bias: Maybe = No
     return multiply(Product(a, b, addends_of(bias=bias), options), offs, way)
 
 
+def _is_one_launch(product: Product) -> bool:
+    """Not if the offsets cut the columns of a gated product, and so may part a gate from its up."""
+    return product.options.activation is None or product.a.dim() == 2 or product.sums == 1
+
+
+def _launch(product: Product, offs: Tensor) -> Tensor:
+    """The result, unseen by autograd."""
+    if _is_one_launch(product):
+        return product.launch(offs)
+    with torch.no_grad():
+        checked = product if product.outputs > 1 else _with_out_dtype(product, offs)
+        return unfused.multiply(Product.launch, checked, offs)
+
+
+def _with_out_dtype(product: Product, offs: Tensor) -> Product:
+    """Check a product, and fill in the type of its result."""
+    dtype = validation.check(product.request(offs=offs))[1]
+    return product._replace(options=dataclasses.replace(product.options, out_dtype=dtype))
+
+
 def _derivative(product: Product, offs: Tensor) -> Tensor:
     if is_unwatched(*product.inputs(), offs):
-        return product.launch(offs)
+        return _launch(product, offs)
     return _GEMM(offs, *product.pack())
 
 
@@ -71,11 +91,9 @@ def _is_simple(product: Product) -> bool:
 
 def _watched(product: Product, offs: Tensor) -> Tensor:
     if not is_dynamo_compiling():
-        request = product.request(offs=offs)
-        validation.check_types(request)  # The schema's own errors would say less.
+        validation.check_types(product.request(offs=offs))  # The schema's errors would say less.
         if torch_private.is_transformed():
-            options = dataclasses.replace(product.options, out_dtype=validation.check(request)[1])
-            return unfused.multiply(_transformed, product._replace(options=options), offs)
+            return unfused.multiply(_transformed, _with_out_dtype(product, offs), offs)
     return _GEMM(offs, *product.pack())
 
 
@@ -160,8 +178,8 @@ def _gemm(offs: Tensor, tensors: list[Tensor], names: str, *rest: Any) -> Tensor
         if (result := shortcut.repeat(tensors[0], tensors[1], None, bias, way, offs)) is not None:
             return result
     product = Product.unpack(tensors, names, *rest)
-    result = product.launch(offs)
-    if way is not None:
+    result = _launch(product, offs)
+    if way is not None and _is_one_launch(product):
         shortcut.remember(product.request(offs=offs), way)
     return result
 
@@ -169,7 +187,7 @@ def _gemm(offs: Tensor, tensors: list[Tensor], names: str, *rest: Any) -> Tensor
 def _fake_gemm(offs: Tensor, tensors: list[Tensor], *rest: Any) -> Tensor:
     product = Product.unpack(tensors, *rest)
     if not isinstance(tensors[0], torch_private.FakeTensor):  # `precompile` must see these.
-        return product.launch(offs)
+        return _launch(product, offs)
     if (new := product.new_outputs()) is not None:
         return new[0]
     shape, dtype = validation.check(product.request(offs=offs))

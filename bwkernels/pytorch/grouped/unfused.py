@@ -1,6 +1,7 @@
 """A grouped `Product` as plain products in float32, followed by PyTorch's pointwise operators.
 
-This is for `torch.func`, forward mode, and derivatives of a higher order.
+This is for `torch.func`, forward mode, derivatives of a higher order, and a gate on columns that
+the offsets cut.
 """
 
 import dataclasses
@@ -23,8 +24,7 @@ def multiply(plain: Multiply, product: Product, offs: Tensor) -> Tensor:
     sums = _sums(plain, product, offs)
     if sums[0].dim() == 3:  # The offsets cut K, so the result has no tail.
         return unfused.apply_function(product, sums)
-    cut = 0 if product.a.dim() == 2 else 1
-    inside = membership(offs, sums[0].shape[cut]).any(0).unsqueeze(1 - cut)
+    inside = _before_tail(product, offs)
     # The tail may hold NaN, and the function may make more. No gradient may pass through either.
     extras = [
         torch.where(inside, x, 0) if isinstance(x, Tensor) and x.is_floating_point() else x
@@ -32,6 +32,16 @@ def multiply(plain: Multiply, product: Product, offs: Tensor) -> Tensor:
     ]
     result = unfused.apply_function(product._replace(extras=tuple(extras)), sums)
     return torch.where(inside if result.dim() == 2 else inside.unsqueeze(1), result, 0)
+
+
+def _before_tail(product: Product, offs: Tensor) -> Tensor:
+    """Whether each row of the result, or each column, is made from groups alone. It has 2 dims."""
+    if product.a.dim() == 2:
+        return membership(offs, product.a.shape[0]).any(0).unsqueeze(1)
+    columns = membership(offs, product.b.shape[-1]).any(0).unsqueeze(0)
+    if product.sums == 1 or product.b_up is not None:
+        return columns
+    return unfused.parts(product, columns)[1]  # An up column lies after its gate.
 
 
 def membership(offs: Tensor, size: int) -> Tensor:

@@ -26,6 +26,7 @@ from bwkernels.gemm.device.load.operand import (
     load_slices,
     operand_map,
 )
+from bwkernels.gemm.device.load.ragged import RaggedOperand, masked_k
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.elements import bits
@@ -48,6 +49,7 @@ class GatedWeight:
     """
 
     layout: Constexpr[TileLayout]
+    k_step: Constexpr[int]  # The spec's `masked_step`.
     map: TensorMap
     edge: Edge
     whole_rows: Int32  # Those in whole groups.
@@ -87,6 +89,7 @@ class GatedWeight:
         last = divide(side.rows - 1, lines)[1] + 1
         return cls(
             layout,
+            spec.masked_step,
             grouped.with_planes(2, divide(lines, GROUP_ROWS)[0]),
             Edge(singly, Int32(side.rows) - last, last),
             groups * GROUP_ROWS,
@@ -143,7 +146,7 @@ class GatedWeight:
 
     def _boxes(self, map: TensorMap, work: Work, k_block: Int32, *rows: Any) -> list[Box]:
         layout, batch = self.layout, work.inner_batch * self.inner_step
-        address, k = map.address(), k_block * layout.depth
+        address, k = map.address(), masked_k(work, k_block, layout.depth, self.k_step)
         panels = range(0, layout.depth, layout.panel_width)
         return [Box(address, [k + panel, *rows, batch]) for panel in panels]
 
@@ -157,16 +160,14 @@ class PaneledWeight:
     """
 
     run: Constexpr[int]
-    gate: Operand
+    gate: Operand | RaggedOperand
     up: TensorMap  # It differs from the gate's only in its address.
+    columns: Int32  # Of each.
+    turns: Int32
 
     @property
-    def tile_rows(self) -> Int32:
+    def tile_rows(self) -> Int32 | int:
         return self.gate.tile_rows
-
-    @property
-    def turns(self) -> Int32:
-        return self.gate.turns
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
@@ -198,8 +199,7 @@ class PaneledWeight:
     def _boxes(self, work: Work, row: Int32, k_block: Int32, slice: Int32) -> list[Box]:
         """One for each panel. One that lies wholly beyond the weight takes its first rows."""
         gate, layout, period = self.gate, self.gate.layout, 2 * self.run
-        line = k_block * layout.depth + slice * (layout.depth // layout.loaders)
-        batch = work.inner_batch * gate.inner_step, work.outer_batch * gate.outer_step
+        line = gate.first_line(work, k_block, slice)
         # Only the second CTA of a pair can start halfway through a period.
         within = divide(row, period)[1] if layout.rows % period else 0
         first = (row - within) >> 1
@@ -208,7 +208,7 @@ class PaneledWeight:
             is_up = within + panel % period >= self.run
             address = select(is_up, self.up.address(), gate.map.address(), Int64)
             column = first + panel // period * self.run + panel % self.run
-            boxes.append(Box(address, [select(column < gate.rows, column, 0), line, *batch]))
+            boxes.append(Box(address, [select(column < self.columns, column, 0), *line]))
         return boxes
 
 
@@ -217,16 +217,19 @@ Prefetchable = Operand | GatedWeight | PaneledWeight  # The sources of a product
 
 def gated_weight(
     spec: KernelSpec, layout: TileLayout, arguments: Arguments, side: Side, tile_rows: Int32
-) -> Prefetchable:
+) -> Prefetchable | RaggedOperand:
     """Describe the weight of a gated product, in the way that its `GateOrder` needs."""
     if layout.gated:
         return GatedWeight.build(spec, layout, arguments, side, tile_rows)
     columns = getattr(arguments.result_sizes, spec.signature.gated)
 
-    def operand(name: str, rows: Int64) -> Operand:
+    def operand(name: str, rows: Int64) -> Operand | RaggedOperand:
         tensor, own = arguments.tensors[name], side._replace(rows=rows)
+        if layout.ragged:
+            return RaggedOperand.build(spec, layout, tensor, own, arguments.sizes)
         return Operand.build(layout, tensor, own, tile_rows, arguments.sizes)
 
     if spec.signature.paneled:
-        return PaneledWeight(spec.gate_run, operand("b", columns), operand("b_up", columns).map)
+        gate, up = operand("b", columns), operand("b_up", columns)
+        return PaneledWeight(spec.gate_run, gate, up.map, Int32(columns), side.turns())
     return operand("b", 2 * columns)  # The product's own size is rounded up to whole groups.

@@ -13,6 +13,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx, select
 from bwkernels.gemm.device.load.operand import Stages
+from bwkernels.gemm.device.load.ragged import masked_k
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Place, Work
@@ -41,7 +42,7 @@ def _clear_slot(
     plan: Plan, shared: Shared, work: Work, k_block: Int32, stage: Int32, thread: Int32
 ) -> None:
     depth = plan.spec.tile[2]
-    start = (work.begin & -plan.spec.ragged_step) + k_block * depth
+    start = masked_k(work, k_block, depth, plan.spec.masked_step)
     begin, end = work.begin - start, work.end - start
     if (begin > 0) | (end < depth):
         _clear_operand(shared.a, stage, begin, end, thread)

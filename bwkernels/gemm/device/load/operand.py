@@ -148,6 +148,11 @@ class Operand:
         for box in self._boxes(work, row, k_block, slice, filled=True):
             ptx(text, box.map, *box.corner, when=box.needed)
 
+    def first_line(self, work: Work, k_block: Int32, slice: Int32) -> list[Int32]:
+        """Give the coordinates of a slice's first line, in an operand whose lines run across K."""
+        line = k_block * self.layout.depth + slice * (self.layout.depth // self.layout.loaders)
+        return [line, work.inner_batch * self.inner_step, work.outer_batch * self.outer_step]
+
     def _boxes(
         self, work: Work, row: Int32, k_block: Int32, slice: Int32, filled: bool
     ) -> list[Box]:

@@ -30,12 +30,17 @@ def k_window(work: Work, k_block: Int32, depth: int) -> tuple[Int32, Int32]:
     return start, cutlass.min(cutlass.max(work.end - start, 0), depth) - depth
 
 
+def masked_k(work: Work, k_block: Int32, depth: int, k_step: int) -> Int32:
+    """Give a block's first k. With a `k_step`, a group's first block starts on a multiple of it."""
+    return k_block * depth + (work.begin & -k_step) if k_step else k_block * depth
+
+
 @dataclass(frozen=True)
 class RaggedOperand:
     """Takes the place of an `Operand`. All groups share its one matrix."""
 
     layout: Constexpr[TileLayout]
-    k_step: Constexpr[int]  # In a masked kernel, a group's first block starts on a multiple of it.
+    k_step: Constexpr[int]  # The spec's `masked_step`.
     map: TensorMap
     policy: Int64
 
@@ -43,7 +48,7 @@ class RaggedOperand:
     def build(
         cls, spec: KernelSpec, layout: TileLayout, tensor: Tensor, side: Side, sizes: Any
     ) -> "RaggedOperand":
-        k_step = spec.ragged_step if spec.mask_warps else 0
+        k_step = spec.masked_step
         address, box = tensor.address, (layout.panel_width, layout.lines // layout.loaders)
         if layout.ragged == "depth" and not k_step:
             extents = side.rows, cutlass.min(sizes.k, layout.depth), sizes.k
@@ -72,14 +77,20 @@ class RaggedOperand:
     ) -> None:
         """One thread loads this CTA's slice of a stage, into every CTA that shares the tile."""
         layout, lines = self.layout, self.layout.lines // self.layout.loaders
-        k, line = k_block * layout.depth, to.slice * lines
-        if self.k_step:
-            k += work.begin & -self.k_step
-        if layout.ragged == "depth" and not self.k_step:
-            window, first = k_window(work, k_block, layout.depth)
-            along, outer = row, [first + line, window]
+        if layout.k_major:
+            k = masked_k(work, k_block, layout.depth, self.k_step)
+            along, outer = k, [row + to.slice * lines]
         else:
-            along, outer = (k, [row + line]) if layout.k_major else (row, [k + line])
+            along, outer = row, self.first_line(work, k_block, to.slice)
         address, width = self.map.address(), layout.panel_width
         boxes = [Box(address, [along + i * width, *outer]) for i in range(layout.panels)]
         load_slices(layout, boxes, lines * layout.swizzle, to, barrier, self.policy)
+
+    def first_line(self, work: Work, k_block: Int32, slice: Int32) -> list[Int32]:
+        """Give the coordinates of a slice's first line, in an operand whose lines run across K."""
+        layout = self.layout
+        line = slice * (layout.depth // layout.loaders)
+        if layout.ragged == "depth" and not self.k_step:
+            window, first = k_window(work, k_block, layout.depth)
+            return [first + line, window]
+        return [masked_k(work, k_block, layout.depth, self.k_step) + line]
