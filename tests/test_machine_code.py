@@ -183,6 +183,24 @@ def test_every_kernel_of_a_demanding_training_step_of_experts_passes_the_gates(a
     assert len(failures) > 8 and not any(failures.values()), failures
 
 
+@pytest.mark.wide
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
+@pytest.mark.parametrize("tokens", [16, 4096])
+def test_the_kernels_of_experts_in_fp8_pass_the_gates(arch, tokens):
+    """The first product gathers, scales, gates and quantizes, and so is short of registers."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, recipes = bwkernels.quantize(empty(tokens, 2048), "fp8_group"), set()
+    weights = [bwkernels.quantize(empty(64, *x), "fp8_block") for x in ((1536, 2048), (2048, 768))]
+    with on_meta(flagship(arch), recipes.add):
+        bwkernels.moe(x, *weights, empty(tokens, 8, dtype=torch.int64), empty(tokens, 8))
+    failures = {str(each): inspect(cache.fetch(each).cubin).failures() for each in recipes}
+    assert len(failures) == 4 and not any(failures.values()), failures
+
+
 def grouped_call(form):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -54,9 +54,12 @@ class Offsets:
         clamped = Int32(cutlass.min(cutlass.max(value, 0), Int64(self.size)))
         return select(group < self.count, clamped, self.tail_end)
 
-    def prefetch(self) -> None:
-        """Bring the first thousand offsets into L1, so that only one step waits for L2."""
-        group = cutlass.min(32 * Int32(cute.arch.lane_idx()), self.count - 1)
+    def prefetch(self, first: Int32) -> None:
+        """Bring a thousand offsets into L1, so that only one step waits for L2.
+
+        Were `first` always 0, the compiler would keep the address in two registers throughout.
+        """
+        group = cutlass.min(first + 32 * Int32(cute.arch.lane_idx()), self.count - 1)
         ptx("prefetch.global.L1 [$0];", self.address + self.stride * group)
 
 
@@ -132,8 +135,8 @@ class Groups:
     def _following(self, first: Int32, end: Int32, end_line: Int32) -> tuple[Int32, Int32, Int32]:
         """Load the next window. Its lane 0 takes over from this one's last."""
         sync.wait_for_previous_kernel()  # It may be the one that writes the offsets.
-        self.offsets.prefetch()
         lane, first = Int32(cute.arch.lane_idx()), first + _STEP
+        self.offsets.prefetch(first + 1)
         carried_end, carried_line = _reduce("max", end), _reduce("max", end_line)
         end = select(lane == 0, carried_end, self.offsets.read(first + lane))
         end = _scan(cutlass.max, end)  # An offset that falls makes an empty group.

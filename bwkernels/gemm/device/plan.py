@@ -10,7 +10,7 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, select
+from bwkernels.dsl import divide, jit, ptx, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.epilogue.fusion import Addends
 from bwkernels.gemm.device.epilogue.split_k import Inbox
@@ -170,6 +170,13 @@ def meet_cluster(spec: KernelSpec) -> None:
     else:
         sync.cluster_arrive_relaxed()
         sync.cluster_wait()
+
+
+def set_registers(spec: KernelSpec, *, for_epilogue: bool) -> None:
+    """Take or give up registers, if the kernel moves any. Whole warpgroups call this."""
+    if (split := spec.register_split) is not None:
+        change, count = ("inc", split[0]) if for_epilogue else ("dec", split[1])
+        ptx(f"setmaxnreg.{change}.sync.aligned.u32 {count};")
 
 
 @jit

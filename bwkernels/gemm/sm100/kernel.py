@@ -11,15 +11,22 @@ A 4-bit or 8-bit A with a 16-bit B takes one more step:
 
 from typing import Any
 
-from cutlass import Constexpr, Int32, const_expr, cute
+from cutlass import Int32, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import jit, kernel, ptx
+from bwkernels.dsl import kernel, ptx
 from bwkernels.gemm.device.load.side_warps import side_warps
 from bwkernels.gemm.device.load.sum_scales import scale_warp
 from bwkernels.gemm.device.load.warp import load_warp, prepare
-from bwkernels.gemm.device.plan import Plan, Shared, launch, launch_arguments, meet_cluster
+from bwkernels.gemm.device.plan import (
+    Plan,
+    Shared,
+    launch,
+    launch_arguments,
+    meet_cluster,
+    set_registers,
+)
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm100.converter import converter_warps
 from bwkernels.gemm.sm100.epilogue import epilogue_warps
@@ -52,7 +59,10 @@ def bwkernels_sm100(plan: Plan) -> None:
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
 
     if const_expr(spec.register_split is not None):
-        _split_registers(spec, warp)
+        if warp < spec.epilogue_warps:
+            set_registers(spec, for_epilogue=True)
+        else:
+            set_registers(spec, for_epilogue=False)
     if warp < spec.epilogue_warps:
         empty = promoting_warps if const_expr(spec.scale_warps > 0) else epilogue_warps
         empty(plan, shared, accumulators, tmem, warp)
@@ -86,16 +96,6 @@ def bwkernels_sm100(plan: Plan) -> None:
         if const_expr(spec.overlap > 0):
             sync.tcgen05_fence_after_thread_sync()
         sync.tmem_dealloc(tmem, spec.tmem_columns, pair=spec.pair)
-
-
-@jit
-def _split_registers(spec: Constexpr[Sm100Spec], warp: Int32) -> None:
-    """Move registers from the other warpgroups to the epilogue's. Every warp calls this."""
-    assert spec.register_split is not None
-    if warp < spec.epilogue_warps:
-        ptx(f"setmaxnreg.inc.sync.aligned.u32 {spec.register_split[0]};")
-    else:
-        ptx(f"setmaxnreg.dec.sync.aligned.u32 {spec.register_split[1]};")
 
 
 def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, sync.Ring | None, cute.Pointer]:

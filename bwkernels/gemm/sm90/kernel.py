@@ -6,11 +6,18 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import kernel, ptx
+from bwkernels.dsl import kernel
 from bwkernels.gemm.device.load.side_warps import side_warps
 from bwkernels.gemm.device.load.sum_scales import scale_warp
 from bwkernels.gemm.device.load.warp import load_warp, prepare
-from bwkernels.gemm.device.plan import Plan, Shared, launch, launch_arguments, meet_cluster
+from bwkernels.gemm.device.plan import (
+    Plan,
+    Shared,
+    launch,
+    launch_arguments,
+    meet_cluster,
+    set_registers,
+)
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.mma import consumer_warps
 from bwkernels.gemm.sm90.spec import Sm90Spec
@@ -32,10 +39,10 @@ def bwkernels_sm90(plan: Plan) -> None:
 
     # No sync ends the kernel: each ring's producer drains it, so no signal finds its CTA gone.
     if warp < load:
-        _set_registers(spec, consumer=True)
+        set_registers(spec, for_epilogue=True)
         consumer_warps(plan, shared, turns, warp)
     else:
-        _set_registers(spec, consumer=False)
+        set_registers(spec, for_epilogue=False)
         if warp == load:
             load_warp(plan, shared, work)
         elif warp == scheduler and sync.block_rank_in_cluster() == 0:
@@ -73,14 +80,6 @@ def _init_barriers(spec: Sm90Spec, shared: Shared, turns: cute.Pointer | None) -
         sync.mbarrier_init(turns + 1, 4)
     if spec.cluster_size > 1:
         sync.fence_mbarrier_init()
-
-
-def _set_registers(spec: Sm90Spec, *, consumer: bool) -> None:
-    if spec.register_split is not None:
-        change, count = (
-            ("inc", spec.register_split[0]) if consumer else ("dec", spec.register_split[1])
-        )
-        ptx(f"setmaxnreg.{change}.sync.aligned.u32 {count};")
 
 
 def compile_arguments(spec: Sm90Spec) -> tuple[Any, ...]:

@@ -88,6 +88,11 @@ class KernelSpec(Budget):
         """What the tensor cores wait for after a tile: nothing, its rounding, or its stores too."""
 
     @property
+    @abstractmethod
+    def register_split(self) -> tuple[int, int] | None:
+        """The registers of an epilogue thread and of any other, unless all have as many."""
+
+    @property
     def spills(self) -> bool:
         """Whether a thread needs more registers than it has. The library avoids such kernels."""
         return False

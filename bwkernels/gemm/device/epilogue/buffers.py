@@ -72,9 +72,22 @@ def get(spec: KernelSpec, buffer: Int32, width: int, size: int) -> list[Any]:
 def _put_bytes(spec: KernelSpec, buffer: Int32, width: int, words: list[Any]) -> None:
     """`stmatrix` would want four neighbouring bytes from each lane, which holds only two."""
     count = 2 if spec.signature.out_n_major else 1
-    for number, (offset, _) in enumerate(_accesses(spec, width, 1)):
+    for number, address in enumerate(_byte_addresses(spec, buffer, width)):
         word, byte = divmod(number * count, 4)
-        ptx(f"st.shared.b{8 * count} [$0], $1;", buffer + offset, words[word] >> 8 * byte)
+        ptx(f"st.shared.b{8 * count} [$0], $1;", address, words[word] >> 8 * byte)
+
+
+def _byte_addresses(spec: KernelSpec, buffer: Int32, width: int) -> list[Int32]:
+    offsets = [offset for offset, _ in _accesses(spec, width, 1)]
+    if not spec.signature.out_n_major:
+        return [buffer + offset for offset in offsets]
+    # Within a line, the swizzle makes each address the first one XOR a constant. So one register
+    # serves a line, where the compiler would otherwise keep one for each store.
+    piece, lines = Piece(0, 0, 0, width, spec.piece_height), dict[int, Int32]()
+    places = [piece.place(i) for i in range(0, piece.registers, 2)]
+    for (down, _), offset in zip(places, offsets, strict=True):
+        lines.setdefault(down, buffer + offset)
+    return [lines[down] ^ right for down, right in places]
 
 
 def _opcode(spec: KernelSpec, action: str, size: int, count: int) -> str:
