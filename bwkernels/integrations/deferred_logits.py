@@ -64,6 +64,9 @@ class DeferredLogits:
     def float(self) -> Any:
         return self if self.tensor is None else self.tensor.float()
 
+    def contiguous(self) -> Any:
+        return self if self.tensor is None else self.tensor.contiguous()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Libraries probe for their own marks.
             raise AttributeError(name)

@@ -92,9 +92,9 @@ def gemm(  # type: ignore[misc]
         c: Broadcasts to the result. With `beta == 0` it is not read, so its NaNs do not spread.
         alpha: Scales the product.
         beta: Scales `c`.
-        activation: "relu", "gelu", "gelu_tanh", "silu", or a function made of pointwise torch
-            operators. "swiglu", "geglu", "geglu_tanh", "reglu" and a `Gated` halve the result's
-            width. docs/epilogues.md has the rules.
+        activation: "relu", "relu2" (its square), "gelu", "gelu_tanh", "silu", or a function made
+            of pointwise torch operators. "swiglu", "geglu", "geglu_tanh", "reglu" and a `Gated`
+            halve the result's width. docs/epilogues.md has the rules.
         extras: The function's further arguments: numbers, or tensors that broadcast to the result.
         out: Receives the result. It may be `c` itself, and must overlap no other input. As in
             PyTorch, a call with `out` is neither differentiated nor autocast.

@@ -15,6 +15,7 @@ small_gemm = functools.partial(bwkernels.gemm, config=SMALL)
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,

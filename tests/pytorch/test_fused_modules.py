@@ -45,6 +45,7 @@ FORMULAS = {
     "swiglu": lambda m, x: m.out(m.act(m.a(x)) * m.b(x) * m.scale),
     "up first": lambda m, x: m.out(m.a(x) * ((g := m.b(x)) * torch.sigmoid(g))),
     "gelu": lambda m, x: m.drop(m.out(F.gelu(m.a(x)))),
+    "relu2": lambda m, x: m.out(F.relu(m.a(x)) ** 2),
     "gate first": lambda m, x: _halves(m, x, 0),
     "gate last": lambda m, x: _halves(m, x, 1),
     "dropout": lambda m, x: m.out(m.drop(m.act(m.a(x)) * m.b(x))),
@@ -100,6 +101,7 @@ def check_alike(target, ours, stock):
         ("gemma2", "geglu_tanh"),
         ("phi3", "swiglu"),
         ("gpt2", "gelu_tanh"),
+        ("arcee", "relu2"),
     ],
 )
 def test_the_usual_models_are_fused(family, activation):
@@ -117,7 +119,7 @@ def test_the_usual_models_are_fused(family, activation):
 
 @hopper
 @pytest.mark.parametrize(
-    "formula", ["swiglu", "up first", wide("gelu"), wide("gate first"), wide("gate last")]
+    "formula", ["swiglu", "up first", *map(wide, ["gelu", "relu2", "gate first", "gate last"])]
 )
 def test_a_users_own_mlp_gives_the_same_results_and_gradients(target, formula):
     stock = own(formula, target.device).eval()
@@ -210,6 +212,7 @@ def test_skip_copies_and_tracers():
     [
         ("llama", {}, {"num_items_in_batch": 3}),
         wide("gpt2", {}, {}),
+        wide("opt", {"ffn_dim": WIDTH, "word_embed_proj_dim": H, "enable_bias": False}, {}),
         wide("gemma2", {"final_logit_softcapping": 0.2}, {}),
         wide("granite", {"logits_scaling": 0.125}, {"ignore_index": 5}),
     ],

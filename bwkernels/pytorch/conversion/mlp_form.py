@@ -22,9 +22,10 @@ _ACTIVATIONS: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {  # By plain 
     ("gelu", "geglu"): F.gelu,
     ("gelu_tanh", "geglu_tanh"): functools.partial(F.gelu, approximate="tanh"),
     ("relu", "reglu"): F.relu,
+    ("relu2", ""): lambda x: F.relu(x).square(),
 }
 _POINTWISE = {"add", "sub", "mul", "truediv", "div", "neg", "pow", "tanh", "erf", "sigmoid"}
-_POINTWISE |= {"silu", "gelu", "relu", "contiguous"}
+_POINTWISE |= {"silu", "gelu", "relu", "square", "contiguous"}
 _PARTING = {"chunk", "split", "getitem", "getattr", "size", "floordiv"}
 _REMEDY = "call bwkernels.mlp, or bwkernels.linear with an activation, in its forward"
 
@@ -151,7 +152,7 @@ def _matching_forms(module: nn.Module, graph: fx.Graph, layers: _Layers) -> Iter
     except Exception:  # It needs the module's input too, or shapes that these samples lack.
         return
     forms = [Form(names, plain, down) for plain, _ in _ACTIVATIONS if len(names) == 1]
-    for _, gated in _ACTIVATIONS:
+    for gated in (gated for _, gated in _ACTIVATIONS if gated):
         turned = Form(names[::-1], gated, down, gate_is_last=len(names) == 1)
         forms += [Form(names, gated, down), turned]
     for form in forms:

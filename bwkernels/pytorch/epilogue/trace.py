@@ -23,6 +23,7 @@ _VALUE = re.compile(r"x(\d+)")
 _LITERALS = {"None": None, "True": True, "False": False, "()": ()}
 _ACTIVATIONS = {
     "relu": "relu.default x0",
+    "relu2": "relu.default x0; pow.Tensor_Scalar x1 2",
     "gelu": "gelu.default x0",
     "gelu_tanh": "gelu.default x0 approximate=tanh",
     "silu": "silu.default x0",
@@ -43,8 +44,10 @@ class Operation(NamedTuple):
 
 def of_name(name: str, *, is_gated: bool = False) -> str:
     """The trace of a named activation, or of its product with an up part."""
-    first = _ACTIVATIONS[name]
-    return f"2: {first}; mul.Tensor x2 x1 -> x3" if is_gated else f"1: {first} -> x1"
+    operations = _ACTIVATIONS[name]
+    if is_gated:  # Each gate is a single operation.
+        return f"2: {operations}; mul.Tensor x2 x1 -> x3"
+    return f"1: {operations} -> x{operations.count(';') + 1}"
 
 
 @functools.cache
