@@ -50,6 +50,7 @@ FAMILIES = {
     # Its default leaves the attention's scores unscaled, which magnifies each rounding.
     "granitemoe": {"num_local_experts": E, "attention_multiplier": 0.25},
     "gpt_oss": {"num_local_experts": E, "head_dim": 16, "swiglu_limit": 1.0},
+    "llama4_text": {"num_local_experts": E, "head_dim": 16, "intermediate_size_mlp": WIDTH},
     "jetmoe": {"num_local_experts": E, "kv_channels": 16, "num_attention_heads": 4},
 }
 DENSE = ("*.self_attn", "lm_head")  # Leaving these spares a test their kernels.
@@ -154,7 +155,7 @@ def test_convert_takes_all_but_the_routers(family):
         assert all(name.endswith((".gate", ".router")) for name in report.skipped)
     assert list(model.state_dict()) == keys
     assert all(x is y for x, y in zip(model.parameters(), parameters, strict=True))
-    if family != "jetmoe":
+    if family not in ("jetmoe", "llama4_text"):  # transformers does not dispatch theirs.
         assert model.config._experts_implementation == "bwkernels"
         assert experts_of(model)[0].config is model.config
         assert "bwkernels" not in model.config.to_json_string()
@@ -289,6 +290,54 @@ def test_a_recognised_module_gives_what_it_gave(target, make, layers_run):
     assert distance(found, expected) < 0.02
 
 
+class Padded(nn.Module):
+    """Experts with room for a fixed number of rows each."""
+
+    def __init__(self, act_fn=F.silu, multiply=torch.bmm):
+        super().__init__()
+        self.act_fn, self.multiply = act_fn, multiply
+        self.gate_up_proj = nn.Parameter(torch.randn(E, H, 2 * WIDTH) / 6)
+        self.down_proj = nn.Parameter(torch.randn(E, WIDTH, H) / 6)
+
+    def forward(self, x):
+        gate, up = self.multiply(x, self.gate_up_proj).chunk(2, -1)
+        return self.multiply(self.act_fn(gate) * up, self.down_proj)
+
+
+@pytest.mark.wide
+def test_rows_of_zeros_in_a_stack_go_to_no_expert(target):
+    stock = Padded().to(target.device, torch.bfloat16)
+    ours, x = copy.deepcopy(stock), torch.randn(E, 5, H).to(target.device, torch.bfloat16)
+    x[0, 3:], x[2], x[3, :, 1:] = 0, 0, 0
+    ours.gate_up_proj.data[2] = torch.nan  # It would spoil the result if it were multiplied.
+    assert bwkernels.convert(ours).converted[""] == "bwkernels.moe(swiglu)"
+
+    def result_and_gradients(module):
+        y = module(x.requires_grad_())
+        return y.detach(), *torch.autograd.grad(y, [x, *module.parameters()], torch.ones_like(y))
+
+    found, expected = map(result_and_gradients, (ours, stock))
+    assert [y.shape for y in found] == [y.shape for y in expected]
+    assert target.precompiling or all(
+        distance(*pair) < 0.02 for pair in zip(found, expected, strict=True)
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_llama_4_compiles_whole_and_is_warmed_up(dynamic, fresh_compiler, monkeypatch):
+    monkeypatch.setattr(cache, "holds", lambda recipe: False)
+    model, used, card = build("llama4_text"), set(), flagship(HOPPER)
+    bwkernels.convert(model, skip=DENSE)
+    layer = model.model.layers[0].feed_forward
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    with targets.on_meta(card, used.add), torch.no_grad():
+        for tokens in (3, 40):
+            x = torch.empty(1, tokens, H, dtype=torch.bfloat16, device="meta")
+            assert compiled(x)[0].shape == (tokens, H)
+    assert any("gathered" in str(each) for each in used)
+    assert used <= warm_up.needed_kernels(model, 40, False, card)
+
+
 def with_attribute(name, value):
     module = Looped()
     setattr(module, name, value)
@@ -303,6 +352,8 @@ def with_attribute(name, value):
         (EveryoneWeighed, "bwkernels.moe(its own activation)"),
         (lambda: Looped(lambda gate, up: F.silu(gate) * up.clamp(max=50)), "forward is not that"),
         (lambda: Looped(lambda gate, up: F.silu(up) * gate), "forward is not that"),
+        (lambda: Padded(torch.sigmoid), "forward is not that"),  # A row of zeros has a gradient.
+        (lambda: Padded(multiply=torch.matmul), "forward is not that"),  # It broadcasts a matrix.
         (lambda: with_attribute("scale", nn.Parameter(torch.ones(E))), "the tensor scale"),
         (lambda: with_attribute("drop", nn.Dropout(0.0)), "a dropout"),
         (lambda: with_attribute("forward", print), "replaced on the instance"),

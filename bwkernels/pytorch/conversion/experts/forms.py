@@ -79,6 +79,45 @@ class Routed(NamedTuple):
         return x, index, weights.requires_grad_(x.requires_grad)
 
 
+class Stacked(NamedTuple):
+    """A forward whose one input has equally many rows for each expert, in the experts' order.
+
+    Such a stack is padded with rows of zeros. Llama 4 even gives every token to every expert, and
+    zeroes it for those that it did not choose. Without biases, and with a gate that is 0 at 0, such
+    a row has a result of zeros and adds to no gradient. So it goes to no expert, and costs no MMA.
+    """
+
+    routed: Routed
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        return self.routed.matrices
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.routed.is_transposed
+
+    @property
+    def has_bias(self) -> bool:
+        return False
+
+    def activation(self, module: Any) -> Activation:
+        return self.routed.activation(module)
+
+    def multiply(
+        self, inputs: Sequence[Any], tensors: Sequence[Any], activation: Activation, **limits: Any
+    ) -> Tensor:
+        (x,), experts = inputs, tensors[0].shape[0]
+        is_used = x.any(-1).reshape(experts, x.shape[:-1].numel() // experts)
+        owners = torch.arange(experts, dtype=torch.int32, device=x.device).unsqueeze(1)
+        index = torch.where(is_used, owners, -1).reshape(-1, 1)
+        ones = x.new_ones(1, 1, dtype=torch.float32).expand(index.shape)
+        return self.routed.multiply((x, index, ones), tensors, activation, **limits)
+
+    def inputs_like(self, x: Tensor, experts: int, top_k: int) -> Sequence[Any]:
+        return (x.flatten(0, -2).repeat(experts, 1),)
+
+
 class Sorted(NamedTuple):
     """One linear layer of each expert, for rows that come sorted, with a list of their counts."""
 
@@ -103,7 +142,8 @@ class Sorted(NamedTuple):
         return x.flatten(0, -2).repeat(top_k, 1), [0] * experts
 
 
-Form = Routed | Sorted
+Form = Routed | Stacked | Sorted
+INPUTS = {Routed: 3, Stacked: 1, Sorted: 2}  # The arguments that each form's forward takes.
 
 
 def tensors_of(module: nn.Module, form: Form) -> list[Any]:

@@ -67,7 +67,8 @@ class ExpertsKind:
         form = probe.form_of(module, top_ks[-1])
         if isinstance(form, str):
             return form
-        count = 3 if isinstance(form, forms.Routed) else 2
+        count = forms.INPUTS[type(form)]
+        top_ks = (1,) if isinstance(form, forms.Stacked) else top_ks
         return Setup(form, top_ks=top_ks, arguments=probe.arguments_of(module)[:count])
 
     def restore(self, module: nn.Module) -> None:

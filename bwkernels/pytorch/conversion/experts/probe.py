@@ -64,7 +64,8 @@ def form_of(module: nn.Module, top_k: int) -> Form | str:
         miniature = _miniature(module, known, generator)
         if miniature is not None:
             search = _sorted_forms if matrices == (WEIGHT,) else _routed_forms
-            for form in search(miniature, top_k, generator):
+            found = search(miniature, top_k, generator), _stacked_forms(miniature, generator)
+            for form in itertools.chain(*found):
                 return form
     return f"its forward is not that of the experts that convert knows: {REMEDY}"
 
@@ -151,6 +152,29 @@ def _routed_forms(miniature: Any, top_k: int, generator: torch.Generator) -> Ite
             expected = _expected(miniature, form, x, index, weights)
             if expected is not None and _agree(results, expected):
                 yield form
+
+
+def _stacked_forms(miniature: Any, generator: torch.Generator) -> Iterator[Form]:
+    held = vars(miniature).keys()
+    if GATE_UP not in held or held & {GATE_UP + "_bias", DOWN + "_bias"}:
+        return
+    experts, each = len(getattr(miniature, DOWN)), 4
+    index = torch.arange(experts).repeat_interleave(each).unsqueeze(1)
+    for is_transposed in (False, True):
+        width = getattr(miniature, GATE_UP).shape[1 if is_transposed else 2]
+        x = _tokens(experts * each, width, generator)
+        # Whichever of these shapes the forward accepts, it must read them all in the same way.
+        shapes = (-1, width), (experts, each, width), (1, -1, width)
+        calls = [(len(shape), y) for shape in shapes for y in _results(miniature, x.view(shape))]
+        flattens = all(y.dim() == 2 for _, y in calls)
+        if not flattens and any(y.dim() != rank for rank, y in calls):
+            continue
+        for source, is_interleaved in itertools.product((forms.ATTRIBUTE, *GATED), (False, True)):
+            form = Routed(GATE_UP, source, is_transposed, is_interleaved, flattens=flattens)
+            expected = _expected(miniature, form, x, index, torch.ones(index.shape))
+            agrees = expected is not None and _agree([y for _, y in calls], expected)
+            if agrees and (source in GATED or not miniature.act_fn(x.new_zeros(1)).any()):
+                yield forms.Stacked(form)
 
 
 def _expected(module: Any, form: Routed, x: Tensor, index: Tensor, weights: Tensor) -> Any:
