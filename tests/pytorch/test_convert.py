@@ -176,6 +176,43 @@ def test_a_subclass_is_taken_unless_it_has_its_own_forward():
     assert type(model[0]) is Seeded
 
 
+class Respelled(nn.Linear):
+    """As Falcon's layers are."""
+
+    def forward(self, input):
+        y = input @ self.weight.T
+        return y if self.bias is None else y + self.bias
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_subclass_that_only_respells_the_product_is_taken(target, bias):
+    model, x = layer(target, kind=Respelled, bias=bias), draw(target, 8, 16)
+    expected = model(x)
+    assert type(bwkernels.replace_linears(model)) is Respelled
+    assert bwkernels.convert(model).share == bwkernels.convert(model).share == 1
+    y, count = count_launches(target, pickle.loads(pickle.dumps(model)), x)
+    target.check_equal(y, expected)
+    assert count == 1
+    bwkernels.convert(model, skip="*")
+    assert type(model) is Respelled
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, input: input @ self.weight + self.bias,
+        lambda self, input: input @ self.weight.T,
+        lambda self, input: input @ self.weight.T - self.bias,
+        lambda self, input: F.linear(input, 2 * self.weight, self.bias),
+        lambda self, input: F.linear(input, self.weight, self.bias if self.in_features else None),
+        lambda self, x: F.linear(x, self.weight, self.bias),  # A caller may write `layer(x=...)`.
+    ],
+)
+def test_a_subclass_that_may_compute_something_else_is_left(forward):
+    model = on_meta(type("Other", (nn.Linear,), {"forward": forward})(16, 16))
+    assert "forward of its own" in bwkernels.convert(model).skipped["0"]
+
+
 def test_parametrized_and_pruned_layers():
     model = nn.Sequential(parametrizations.spectral_norm(nn.Linear(16, 16)), nn.Linear(16, 16))
     prune.identity(model[1], "weight")
@@ -232,6 +269,8 @@ def test_a_layer_that_its_parent_never_calls_is_left():
     assert list(report.skipped) == ["0.gate", "1", "1.out_proj"]
     assert "Router multiplies by its weight" in report.skipped["0.gate"]
     assert len(launches(model[0], meta_input(8, 16))) == len(report.converted) == 2
+    assert "not where Router uses its weight" in report.converted["0.both"]
+    assert report.converted["0.checked"] == "bwkernels.Linear"
 
     model[0].forward = types.MethodType(
         lambda self, x: self.checked(x @ self.both.weight), model[0]

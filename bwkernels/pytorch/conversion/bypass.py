@@ -31,6 +31,8 @@ def is_bypassed(parent: nn.Module, attribute: str) -> bool:
 
 def reads_weight(owner: nn.Module, attribute: str) -> bool:
     """Whether the owner's forward uses the values of some `attribute.weight`."""
+    if isinstance(owner, (nn.TransformerEncoderLayer, nn.TransformerEncoder)):
+        return False  # They read the weights only for a fast path, which the conversion turns off.
     kind: type = type(owner)
     return any(
         (name, member) == (attribute, "weight") and detail not in _FACTS

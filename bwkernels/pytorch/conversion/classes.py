@@ -46,7 +46,7 @@ def is_bound_forward(value: object, module: nn.Module) -> bool:
 
 
 @functools.cache
-def blend(theirs: type, ours: type) -> Class:
+def blend(theirs: type, ours: Any) -> Class:
     """A class with all that a user's subclass defines, and with the `forward` of `ours`."""
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ def blend(theirs: type, ours: type) -> Class:
         return _new_blend, (theirs, ours), module.__getstate__()  # type: ignore[no-untyped-call]
 
     members = {"__reduce_ex__": reduce, "__module__": __name__, "stock_class": theirs}
-    return type(theirs.__name__, (theirs, ours), members)
+    return type(theirs.__name__, (theirs, ours), members | {"forward": ours.forward})
 
 
 def _new_blend(theirs: type, ours: type) -> nn.Module:

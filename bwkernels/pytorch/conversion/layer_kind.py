@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from bwkernels.pytorch.conversion import classes, obstacles, quantized_weight
+from bwkernels.pytorch.conversion import bypass, classes, obstacles, quantized_weight, respelled
 from bwkernels.pytorch.conversion.kind import Limits, Outcome, Site
 from bwkernels.pytorch.conversion.layer import Layer, takes
 
@@ -27,7 +27,7 @@ class LayerKind:
     """Turns modules of the class `ours.stock_class` into modules of the class `ours`."""
 
     ours: type[Layer]
-    takes_subclasses: bool = True  # Those with a forward of their own are never taken.
+    takes_subclasses: bool = True  # Those that compute anything else are never taken.
 
     def recognises(self, module: nn.Module) -> bool:
         return isinstance(module, self.ours.stock_class)
@@ -64,7 +64,9 @@ class LayerKind:
         cast(Layer, module).configure(limits, is_float32)
         for parent, _ in site.parents:
             _leave_fast_path(parent)
-        return Outcome(True, self._spelled(limits)) if is_taken_now else Outcome(False, _FLOAT32)
+        if not is_taken_now:
+            return Outcome(False, _FLOAT32)
+        return Outcome(True, self._spelled(limits) + _remark_on_parents(site))
 
     def restore(self, module: nn.Module) -> None:
         if isinstance(module, self.ours) and type(module).forward is self.ours.forward:
@@ -79,7 +81,7 @@ class LayerKind:
         own, stock = classes.own_class(module), self.ours.stock_class
         if own is stock or type(module).forward is self.ours.forward:
             return None
-        if type(module).forward is not stock.forward:
+        if type(module).forward is not stock.forward and not respelled.is_linear(module):
             return f"{own.__name__} has a forward of its own: call bwkernels.linear there"
         if not self.takes_subclasses:
             return f"{own.__name__} is a subclass of {stock.__name__}: use bwkernels.convert"
@@ -89,6 +91,14 @@ class LayerKind:
         given = dataclasses.asdict(limits).items() - dataclasses.asdict(Limits()).items()
         options = ", ".join(f"{name}={value}" for name, value in sorted(given))
         return f"bwkernels.{self.ours.__name__}" + (f"({options})" if options else "")
+
+
+def _remark_on_parents(site: Site) -> str:
+    """A parent may have code to call a layer and to use its weight. Only a run shows which runs."""
+    for parent, attribute in site.parents:
+        if bypass.reads_weight(parent, attribute):
+            return f", but not where {type(parent).__name__} uses its weight without calling it"
+    return ""
 
 
 def _leave_fast_path(parent: nn.Module) -> None:

@@ -161,7 +161,7 @@ class Quantizer:
         for ancestor, path in lineage:
             if path[0] in (*getattr(ancestor, "adapter_layer_names", ()), "modules_to_save"):
                 return "it belongs to an adapter, which is to be trained"
-            if isinstance(module, Layer) and _multiplies_by(ancestor, path[-1]):
+            if isinstance(module, Layer) and reads_weight(ancestor, path[-1]):
                 return f"{type(ancestor).__name__} uses it as a tensor"
         return None
 
@@ -215,9 +215,3 @@ def _ancestors(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, list[st
     path = name.split(".") if name else []
     for depth in range(len(path)):
         yield model.get_submodule(".".join(path[:depth])), path[depth:]
-
-
-def _multiplies_by(ancestor: nn.Module, attribute: str) -> bool:
-    # These two read the weights only for a fast path, which the conversion has turned off.
-    is_encoder = isinstance(ancestor, (nn.TransformerEncoderLayer, nn.TransformerEncoder))
-    return not is_encoder and reads_weight(ancestor, attribute)
