@@ -36,6 +36,8 @@ MODELS = {
         "v_head_dim": 32,
     },
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 64},
+    "llama4_text": {"num_local_experts": 3, "head_dim": 64, "intermediate_size_mlp": 128},
+    "falcon": {},
 }  # fmt: skip
 WRITERS = {
     "fp8": (checkpoints.fp8, FP8),

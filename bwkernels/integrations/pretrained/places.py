@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from bwkernels.integrations.pretrained.files import Entry, Reader
 from bwkernels.integrations.pretrained.layers import Layer
 from bwkernels.pytorch.conversion import quantized_weight
+from bwkernels.pytorch.conversion.experts import probe
 from bwkernels.quant import joining
 from bwkernels.quant.checkpoints import methods
 from bwkernels.quant.checkpoints.layer import Config
@@ -51,6 +52,7 @@ class Place:
     key: str
     module: Any
     parameter: Tensor  # On the meta device.
+    is_transposed: bool  # Whether the parameter is (..., K, N).
     parts: int = 1  # The layers whose rows it holds one after the other, such as gate and up.
     is_stack: bool = False  # Whether each expert is stored apart.
     is_swapped: bool = False  # Whether the checkpoint has the parameter's transpose.
@@ -59,11 +61,6 @@ class Place:
     @property
     def attribute(self) -> str:
         return self.key.rpartition(".")[2]
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether the parameter is (..., K, N)."""
-        return isinstance(self.module, Conv1D) or getattr(self.module, "is_transposed", False)
 
     @property
     def experts(self) -> int:
@@ -149,9 +146,10 @@ def find(model: Any, names: Names, layers: list[Layer], entries: dict[str, Entry
             if key not in names.state:
                 _check_unused(model, key)
                 continue
-            module = model.get_submodule(key.rpartition(".")[0])
-            place = places.setdefault(key, Place(key, module, names.state[key]))
-            position = 0, 0
+            if key not in places:
+                module = model.get_submodule(key.rpartition(".")[0])
+                places[key] = Place(key, module, names.state[key], _is_transposed(module))
+            place, position = places[key], (0, 0)
             if pattern is not None and not layer.is_ours:
                 position = _follow(names.converter(pattern), pattern, layer, place, entries)
             if position in place.layers:
@@ -160,6 +158,14 @@ def find(model: Any, names: Names, layers: list[Layer], entries: dict[str, Entry
     for place in places.values():
         place.check_complete()
     return list(places.values())
+
+
+def _is_transposed(module: Any) -> bool:
+    """Experts that transformers does not dispatch, such as Llama 4's, have no flag for this."""
+    if hasattr(module, "is_transposed") or not probe.matrices_of(module):
+        return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+    form = probe.form_of(module, 1)
+    return not isinstance(form, str) and form.is_transposed
 
 
 def _follow(

@@ -25,7 +25,11 @@ def is_linear(module: nn.Module) -> bool:
         return False
     if not inspect.isfunction(own.forward) or own.forward.__closure__:
         return False
-    if (trace := traced(module, training=True)) is None or trace.keeps_state:
+    bare = object.__new__(own)  # The module's own weight may be quantized, or parametrized.
+    nn.Module.__init__(bare)
+    bare.register_parameter("weight", nn.Parameter())
+    bare.register_parameter("bias", None if module.bias is None else nn.Parameter())
+    if (trace := traced(bare, training=True)) is None or trace.keeps_state:
         return False
     *_, output = trace.graph.nodes
     if module.bias is None:
