@@ -66,7 +66,7 @@ def test_a_bias_may_rule_out_whole_spans(target):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 1), (3, 2), (20, 8200), (700, 64)])
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 1), (3, 1), (3, 2), (20, 8200), (700, 64)])
 def test_other_sizes(target, tokens, vocabulary):
     check_as_close_as_stock(target, inputs(tokens=tokens, vocabulary=vocabulary), slack=2)
 

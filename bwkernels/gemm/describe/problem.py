@@ -92,7 +92,8 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         batches, views = gating.within_one_map(batches, views)
 
     written = views["out"]
-    out_n_major = m == 1 or (n > 1 and written.n <= written.m) or SCALES in views
+    needs_rows = SCALES in views or RECORDS in views  # Even if they have a single column.
+    out_n_major = m == 1 or (n > 1 and written.n <= written.m) or needs_rows
 
     cuts_result = grouping.ragged_of(request) in ("m", "n")
     result_batches = (1, 1) if cuts_result else batches
