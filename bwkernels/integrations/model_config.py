@@ -23,8 +23,8 @@ def read_model(path: Path, dtype: torch.dtype | None = None) -> nn.Module:
         raise ValueError(f"{file} has no model_type, so it is no config.json of transformers")
     if fields.get("quantization_config"):
         raise ValueError(
-            f"{file} has a quantization_config, and convert leaves quantized layers alone: "
-            "use the config of the 16-bit model"
+            f"{file} has a quantization_config, and only the weights tell which layers it covers: "
+            "load them with bwkernels.from_pretrained, and call bwkernels.warm_up with an arch"
         )
     try:
         import transformers
