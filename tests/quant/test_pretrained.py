@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import torch
 
 import bwkernels
 from bwkernels.pytorch.conversion.quantized_weight import QuantizedWeight
+from bwkernels.runtime import targets
+from bwkernels.runtime.device import flagship
 from tests.quant import checkpoints
 from tests.quant.checkpoints import AWQ, FP8, GPTQ, MODELOPT, MXFP4
 from tests.support import child_environment, wide
@@ -210,6 +213,24 @@ def test_a_checkpoint_that_is_not_quantized_and_one_that_convert_quantized(kind,
     model.save_pretrained(tmp_path / "int4")
     again = bwkernels.from_pretrained(tmp_path / "int4").state_dict()
     assert all(torch.equal(again[key], value) for key, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("kind", "left"),
+    [("falcon", ["*.dense*", "*.query*"]), ("llama4_text", ["*.experts"])],
+)
+def test_a_state_loads_whole_though_convert_now_quantizes_more(kind, left):
+    saved, model = stock(kind), stock(kind)
+    bwkernels.convert(saved, weights="int4", skip=left)  # Earlier releases left just these.
+    bwkernels.convert(model, weights="int4")
+    model.load_state_dict(model.state_dict())
+    assert len(quantized_weights(model)) > len(quantized_weights(saved))
+    model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    with targets.on_meta(flagship("sm_90a"), lambda _: None), targets.Pretend():
+        tokens = torch.ones(1, 3, dtype=torch.long, device="meta")
+        assert model.to("meta")(tokens).logits.shape == (1, 3, 64)
 
 
 def without(pattern):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bwkernels.gemm import api
-from bwkernels.pytorch.conversion import obstacles, quantized_weight
+from bwkernels.pytorch.conversion import earlier_states, obstacles, quantized_weight
 from bwkernels.pytorch.conversion.bypass import reads_weight
 from bwkernels.pytorch.conversion.layer import Layer
 from bwkernels.pytorch.conversion.quantized_weight import Outline, QuantizedWeight
@@ -130,6 +130,8 @@ class Quantizer:
         weight = quantized_weight.hold(module, attribute, tensor, first.is_transposed)
         for place in others:
             quantized_weight.share(place.holder.module, place.attribute, weight)
+        for place in places:
+            earlier_states.allow_for(place.holder.module)
 
     def _obstacle(
         self, model: nn.Module, places: list[_Place], users: Mapping[int, Mapping[Any, str]]

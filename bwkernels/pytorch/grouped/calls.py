@@ -69,7 +69,7 @@ def _launch(product: Product, offs: Tensor) -> Tensor:
         return product.launch(offs)
     with torch.no_grad():
         checked = product if product.outputs > 1 else _with_out_dtype(product, offs)
-        return unfused.multiply(Product.launch, checked, offs)
+        return unfused.multiply(Product.launch, checked, offs).contiguous()  # As traced.
 
 
 def _with_out_dtype(product: Product, offs: Tensor) -> Product:
