@@ -38,18 +38,12 @@ def _gelu(x: Step) -> Step:
     return x * abs(is_positive - quick_exp2(polynomial(abs(x), _LOG2_TAIL)))
 
 
-def _relu2(x: Step) -> Step:
-    positive = maximum(x, 0)
-    return positive * positive
-
-
 def _logistic(exponent: Step) -> Step:
     return quick_reciprocal(quick_exp2(exponent) + 1)
 
 
 FORMULAS: dict[str, Callable[[Step], Step]] = {
     "relu": lambda x: maximum(x, 0),
-    "relu2": _relu2,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x * sigmoid(x),

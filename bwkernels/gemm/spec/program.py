@@ -106,6 +106,7 @@ class Program:
 
 
 NAMED = {name: Program(f"1: {name} x0 -> x1") for name in FORMULAS}
+NAMED["relu2"] = Program("1: relu x0; pow x1 2.0 -> x2")
 # Each gated activation is one of those, applied to the gate, times the up part.
 GATE_OF = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 GATED = {name: Program(f"2: {gate} x0; mul x2 x1 -> x3") for name, gate in GATE_OF.items()}
