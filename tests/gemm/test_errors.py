@@ -69,7 +69,11 @@ BAD = [
     (TypeError, "batch_invariant must be", lambda: dict(batch_invariant="yes")),
     (TypeError, "max_sms must be an integer", lambda: dict(max_sms=2.0)),
     (TypeError, "config must be a GemmConfig, got dict", lambda: dict(config={})),
-    (ValueError, "activation must be .*'silu'.*, got 'swish'", lambda: dict(activation="swish")),
+    (
+        ValueError,
+        "activation must be .*'silu', 'relu2', got 'swish'",
+        lambda: dict(activation="swish"),
+    ),
     (ValueError, "max_sms must be at least 1", lambda: dict(max_sms=0)),
     (ValueError, "at least one dimension", lambda: dict(a=ones())),
     (ValueError, r"\(16, 32\) .* \(24, 32\) .* 32 and 24", lambda: dict(b=ones(24, 32))),
