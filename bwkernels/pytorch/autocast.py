@@ -1,11 +1,24 @@
 """What autocast does to a product's tensors: the same as to those of `F.linear`."""
 
+import threading
+import weakref
 from typing import Any
 
 import torch
 
 from bwkernels.pytorch.options import Addends
-from bwkernels.torch_private import einsum
+from bwkernels.torch_private import einsum, is_dispatch_observed, is_intercepted
+
+
+class _Casts(dict[tuple[int, torch.dtype, bool], tuple[torch.Tensor, torch.Tensor]]):
+    """The weights that were cast in one autocast block, each with its cast."""
+
+
+class _Thread(threading.local):
+    casts: weakref.ref[_Casts] = weakref.ref(_Casts())  # Dead until a block has begun.
+
+
+_thread = _Thread()
 
 
 def cast(
@@ -34,7 +47,42 @@ def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
         return tensor
     is_weight = type(tensor) is torch.nn.Parameter and tensor.dtype == torch.float32
     if is_weight and tensor.is_cuda and not torch.compiler.is_dynamo_compiling():
-        # Autocast keeps a weight's cast until its block ends, but only for its own operators.
-        # This one is among them, and does nothing more than return a view.
-        return einsum("...", (tensor,))
+        return _lowered_weight(tensor, dtype)
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
+
+
+def _lowered_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Cast a weight only once in each autocast block, as PyTorch does."""
+    is_kept = weight.requires_grad and torch.is_autocast_cache_enabled()
+    if (
+        not is_kept
+        or torch.is_inference_mode_enabled()
+        or is_intercepted()
+        or is_dispatch_observed()
+    ):
+        return _cast_by_autocast(weight)
+    if (casts := _thread.casts()) is None:
+        casts = _new_casts(weight)
+    key = id(weight), dtype, torch.is_grad_enabled()
+    if (entry := casts.get(key)) is None:
+        entry = casts[key] = (
+            weight,
+            weight.to(dtype),
+        )  # While it holds the weight, the id is unique.
+    return entry[1]
+
+
+def _new_casts(like: torch.Tensor) -> _Casts:
+    """Make a table that lives exactly as long as autocast's own cache keeps its entries.
+
+    Nothing tells us when a block ends. So the table's one owner is an empty tensor in that cache.
+    """
+    owner: Any = _cast_by_autocast(like.new_empty(0, requires_grad=True)).untyped_storage()
+    owner.casts_of_bwkernels = casts = _Casts()
+    _thread.casts = weakref.ref(casts)
+    return casts
+
+
+def _cast_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Autocast's cache serves only its own operators. This is the quickest, at some 7 µs."""
+    return einsum("...", (tensor,))

@@ -60,3 +60,38 @@ def test_the_cpus_autocast_does_not_reach_a_gpu(target):
     a = draw(target, K, K).float()
     with torch.autocast("cpu"), pytest.raises(TypeError, match="fp32_precision"):
         bwkernels.gemm(a, a)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("cache_enabled", [True, False])
+def test_a_weights_cast_lasts_as_long_as_pytorchs(target, mode, cache_enabled):
+    if not target.on_gpu:
+        pytest.skip("needs a GPU")
+    x, weight = draw(target, M, K), torch.nn.Parameter(draw(target, N, K).float())
+    graphs = []  # They keep old casts alive, which a later block must not take.
+    for _ in range(2):
+        with mode(), torch.autocast("cuda", torch.bfloat16, cache_enabled=cache_enabled):
+            for ends_block in (False, False, True):
+                graphs.append(bwkernels.linear(x, weight))
+                target.check_equal(graphs[-1], F.linear(x, weight))
+                weight.data.neg_()  # As with some optimizers, the weight's version stays the same.
+                if ends_block:
+                    torch.clear_autocast_cache()
+                    target.check_equal(bwkernels.linear(x, weight), F.linear(x, weight))
+                    weight.data.neg_()
+        weight.data.add_(1)
+
+
+def test_casts_are_freed_with_their_block_and_pass_gradients_on(target):
+    if not target.on_gpu:
+        pytest.skip("needs a GPU")
+    x, weight = draw(target, M, K), torch.nn.Parameter(draw(target, N, K).float())
+    before = torch.cuda.memory_allocated()
+    with autocast(target):
+        with torch.no_grad():
+            bwkernels.linear(x, weight)
+        assert torch.cuda.memory_allocated() > before
+        (bwkernels.linear(x, weight) + bwkernels.linear(x, weight)).sum().backward()
+    target.check_equal(weight.grad, 2 * x.float().sum(0).expand(N, K))
+    weight.grad = None
+    assert torch.cuda.memory_allocated() == before
