@@ -80,10 +80,10 @@ class ScaleReader:
         self.stage.set(self.cursor.current().stage)
         self.cursor.advance()
 
-    def read(self, piece: Piece) -> list[Float32]:
-        """Load what this lane needs for a piece: its rows' scales, and then its columns'."""
+    def read(self, *pieces: Piece) -> list[Float32]:
+        """Load what this lane needs for these pieces: its rows' scales, and then its columns'."""
         tables, start = self.slots.tables, self.slots.address(self.stage.get()[0])
-        rows, columns = tables.needed(piece)
+        rows, columns = tables.needed(*pieces)
         side_by_side = 2 if tables.b.span == 1 else tables.b.parts
         loads = [(start + self.a_offset, entry, 1) for entry in rows]
         loads += [(start + self.b_offset, x, side_by_side) for x in columns[::side_by_side]]

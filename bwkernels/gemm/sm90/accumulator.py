@@ -95,6 +95,9 @@ class Promoting(Accumulator):
     def describe(self, a: Stages, b: Stages, stage: Int32) -> tuple[Descriptor, Descriptor]:
         return wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
 
+    def prepare_stage(self) -> None:
+        """Do whatever can be done for a stage that has been awaited, while the last one ends."""
+
     def multiply_and_add(
         self,
         a_tile: Descriptor,

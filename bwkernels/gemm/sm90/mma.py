@@ -138,20 +138,22 @@ def _promote_tile(
     following = accumulator.describe(shared.a, shared.b, operands.current().stage)
     turns.take()
     _await_slot(place.spec, operands)
+    accumulator.prepare_stage()
     for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
         operands.advance()
         tiles, following = (
             following,
             accumulator.describe(shared.a, shared.b, operands.current().stage),
         )
-        meanwhile = partial(_look_ahead, place, operands, turns, stores, k_block + 1 < work.k_end)
+        has_next = k_block + 1 < work.k_end
+        meanwhile = partial(_look_ahead, accumulator, operands, turns, stores, has_next)
         release = _release_of_last(operands, place)
         accumulator.multiply_and_add(*tiles, meanwhile, release)
 
 
 @jit
 def _look_ahead(
-    place: Place,
+    accumulator: Promoting,
     operands: sync.Cursor,
     turns: Turns,
     stores: AtOnce | Deferred,
@@ -159,7 +161,8 @@ def _look_ahead(
 ) -> None:
     stores.step()
     if has_next:
-        _await_slot(place.spec, operands)
+        _await_slot(accumulator.spec, operands)
+        accumulator.prepare_stage()
     else:
         turns.pass_on()
 

@@ -25,6 +25,7 @@ _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
+_SCALES_AHEAD = 5  # So many of the next stage's fit there beside the two factors in use.
 _STREAM_K_DELAY = 64  # In columns of sums. With scales, stream-K's loop was timed 4% slower.
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -122,6 +123,18 @@ class Sm90Spec(KernelSpec):
             return 0
         runs = (Piece(0, 0, column, width) for column in range(0, self.tile[1], width))
         return max(map(self.sum_scales.registers, runs))
+
+    @property
+    def step_pieces(self) -> list[Piece]:
+        """The runs of each 128 of K."""
+        return [self.run_piece(slab, column) for k, slab, column in self.runs if k == 0]
+
+    @property
+    def reads_scales_ahead(self) -> bool:
+        """Whether a thread loads all of a stage's scales during the stage before."""
+        if self.sum_scales is None or self.stage_steps > 1 or self.consumer_groups > 2:
+            return False
+        return self.sum_scales.registers(*self.step_pieces) <= _SCALES_AHEAD
 
     @property
     def runs(self) -> tuple[tuple[int, int, int], ...]:

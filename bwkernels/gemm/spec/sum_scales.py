@@ -5,6 +5,7 @@ these partial sums by its row's scale and its column's, and adds it to a total i
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -85,13 +86,21 @@ class Tables(NamedTuple):
         down, along = piece.place(register)
         return self.a.entry(piece.row + down), self.b.entry(piece.column + along)
 
-    def needed(self, piece: Piece) -> tuple[list[int], list[int]]:
-        """List the entries of each table that a lane needs for a piece."""
-        pairs = [self.entries(piece, register) for register in range(piece.registers)]
+    def needed(self, *pieces: Piece) -> tuple[list[int], list[int]]:
+        """List the entries of each table that a lane needs for these pieces."""
+        pairs = [self.entries(x, register) for x in pieces for register in range(x.registers)]
         return sorted({a for a, _ in pairs}), sorted({b for _, b in pairs})
 
-    def registers(self, piece: Piece) -> int:
-        return sum(map(len, self.needed(piece)))
+    def registers(self, *pieces: Piece) -> int:
+        return sum(map(len, self.needed(*pieces)))
+
+    def places(self, piece: Piece, among: Sequence[Piece]) -> list[int]:
+        """Find the entries that are `needed` for a piece in the list of those for several."""
+        (rows, columns), (all_rows, all_columns) = self.needed(piece), self.needed(*among)
+        return [
+            *map(all_rows.index, rows),
+            *(len(all_rows) + all_columns.index(x) for x in columns),
+        ]
 
     def extra_columns(self, piece: Piece) -> int:
         """What multiplying a piece's scales costs, in columns whose sums take as long to add."""

@@ -6,13 +6,13 @@ have any strides, and a tile may start at any row.
 
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, ptx, select
+from bwkernels.dsl import Registers, divide, jit, ptx, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.load.gated import up_comes_first
 from bwkernels.gemm.device.sum_scales import ScaleRing
@@ -26,13 +26,31 @@ if TYPE_CHECKING:
     from bwkernels.gemm.device.plan import Plan, Shared
 
 
-class _Lane(NamedTuple):
-    """Where one lane finds its entries of a tile's table, which are every 32nd."""
+@dataclass(frozen=True)
+class _Lane:
+    """One lane's entries of a tile's table, which are every 32nd.
 
-    start: Int64
+    A copy holds on to its address's registers while it waits in a queue, which is slow beside the
+    MMAs. So each entry has registers of its own: if the copies wait for each other, the tensor
+    cores wait for the scales.
+    """
+
+    entries: Constexpr[int]  # Of the whole table.
+    addresses: Registers  # For the next step.
     step_bytes: Int64
-    offsets: tuple[Int64, ...]
     exist: tuple[Any, ...]  # A gathering index may pick no row.
+
+    def copy(self, exists: Boolean, to: Int32) -> None:
+        """Start to copy a step's table. A step past the end of K gets zeros, and reads nothing."""
+        lane = Int32(cute.arch.lane_idx())
+        for done, address, has_row in zip(count(0, 32), self.addresses.get(), self.exist):
+            size = select(exists & has_row, SCALE_BYTES, 0)
+            text = f"cp.async.ca.shared.global [$0+{done * SCALE_BYTES}], [$1], {SCALE_BYTES}, $2;"
+            wanted = done + 32 <= self.entries or lane < self.entries - done
+            ptx(text, to + lane * SCALE_BYTES, address, size, when=wanted)
+
+    def advance(self) -> None:
+        self.addresses.set(*(address + self.step_bytes for address in self.addresses.get()))
 
 
 @dataclass(frozen=True)
@@ -78,8 +96,8 @@ class Source:
         up_first = Int32(up_comes_first(arguments))
         return cls(table, geometry(name), geometry(up_name(name)), up_first, rows, index)
 
-    def of_tile(self, work: Work, first: Int32) -> _Lane:
-        """Find this lane's entries, for the tile whose rows start at `first`."""
+    def of_tile(self, work: Work, first: Int32, step: Int32) -> _Lane:
+        """Find this lane's entries from `step` on, for the tile whose rows start at `first`."""
         table, lane, geometry = self.table, Int32(cute.arch.lane_idx()), self.own
         # All of a lane's entries belong to the same part of a gated weight.
         is_up = divide(table.first_row(lane), GATE_ROWS)[0] & 1
@@ -89,9 +107,9 @@ class Source:
         address, row_bytes, step_bytes, inner, outer = geometry
         rows = [first + table.first_row(lane + done) for done in range(0, table.entries, 32)]
         stored, exist = zip(*(self._stored_row(work, row, is_up) for row in rows), strict=True)
-        offsets = tuple(row_bytes * divide(row, table.scale.rows)[0] for row in stored)
-        start = address + inner * work.inner_batch + outer * work.outer_batch
-        return _Lane(start, step_bytes, offsets, exist)
+        start = address + inner * work.inner_batch + outer * work.outer_batch + step_bytes * step
+        addresses = [start + row_bytes * divide(row, table.scale.rows)[0] for row in stored]
+        return _Lane(table.entries, Registers.holding(*addresses, kind=Int64), step_bytes, exist)
 
     def _stored_row(self, work: Work, row: Int32, is_up: Int32) -> tuple[Int32, Any]:
         """Turn a row of the MMA into one of the tensor. Those past its end take its last one."""
@@ -104,16 +122,6 @@ class Source:
         if parts == "interleaved":
             return 2 * row + is_up, True
         return row + is_up * self.rows if parts == "halves" else row, True
-
-    def copy(self, mine: _Lane, step: Int32, exists: Boolean, to: Int32) -> None:
-        """Start to copy a step's table. A step past the end of K gets zeros, and reads nothing."""
-        lane, entries = Int32(cute.arch.lane_idx()), self.table.entries
-        start = mine.start + mine.step_bytes * select(exists, step, 0)
-        for done, offset, has_row in zip(count(0, 32), mine.offsets, mine.exist):
-            size = select(exists & has_row, SCALE_BYTES, 0)
-            text = f"cp.async.ca.shared.global [$0+{done * SCALE_BYTES}], [$1], {SCALE_BYTES}, $2;"
-            wanted = done + 32 <= entries or lane < entries - done
-            ptx(text, to + lane * SCALE_BYTES, start + offset, size, when=wanted)
 
 
 @dataclass(frozen=True)
@@ -142,22 +150,24 @@ def scale_warp(plan: "Plan", shared: "Shared") -> None:
     sync.wait_for_previous_kernel()
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
-        a, b = scales.a.of_tile(work, work.row), scales.b.of_tile(work, work.column)
-        for step in cutlass.range(work.k_begin * steps, work.k_end * steps, unroll=1):
+        first = work.k_begin * steps
+        a, b = scales.a.of_tile(work, work.row, first), scales.b.of_tile(work, work.column, first)
+        for step in cutlass.range(first, work.k_end * steps, unroll=1):
             with cursor.next() as slot:
-                _copy_step(scales, a, b, step, slots.address(slot.stage), slots)
+                _copy_step(a, b, step < scales.steps, slots.address(slot.stage), slots)
                 # The operands' barrier is in the right phase: this slot's readers had passed it.
                 filled = shared.operands.slot(divide(slot.stage, steps)[0])
                 full = slot.full if cutlass.const_expr(slots.is_awaited) else filled.full
                 ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
+            a.advance()
+            b.advance()
         tiles.advance()
     cursor.drain()  # Its copies and their arrivals are then complete.
 
 
-def _copy_step(
-    scales: SumScales, a: _Lane, b: _Lane, step: Int32, address: Int32, slots: ScaleRing
-) -> None:
+def _copy_step(a: _Lane, b: _Lane, exists: Boolean, address: Int32, slots: ScaleRing) -> None:
     sync.fence_acquire_shared()  # The last reads of this slot come first.
-    exists = step < scales.steps
-    scales.a.copy(a, step, exists, address)
-    scales.b.copy(b, step, exists, address + slots.tables.a.bytes)
+    # A copy by only some lanes costs a branch unless it is the first.
+    copies = (a, address), (b, address + slots.tables.a.bytes)
+    for mine, to in sorted(copies, key=lambda copy: copy[0].entries):
+        mine.copy(exists, to)
