@@ -30,6 +30,7 @@ __all__ = [
     "divide",
     "jit",
     "kernel",
+    "pinned",
     "ptx",
     "select",
     "target_arch",
@@ -100,6 +101,15 @@ def ptx(
             kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(types)
         ]
     return [kind(result) for kind in types]
+
+
+def pinned(value: Int32) -> Int32:
+    """Keep a value that all lanes share in a uniform register. A whole warp calls this.
+
+    The assembler would rather derive it from the kernel's parameters in every turn of a loop, but
+    it does not repeat a shuffle.
+    """
+    return Int32(cute.arch.shuffle_sync(value, 0))
 
 
 def _scalar(operand: Any) -> Any:

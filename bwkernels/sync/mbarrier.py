@@ -81,6 +81,7 @@ def mbarrier_arrive_mask(
     *,
     order: ArriveOrder = "relaxed",
     expect_tx: Int32 | int | None = None,
+    when: Boolean | bool = True,
 ) -> None:
     """Arrive once in each CTA whose rank's bit is set in `mask`. A whole warp calls this.
 
@@ -88,12 +89,13 @@ def mbarrier_arrive_mask(
     costs one instruction however many bits it has.
     """
     if target_arch().startswith("sm_107"):
-        _multicast_arrive(barrier, mask, order, expect_tx)
+        _multicast_arrive(barrier, mask, order, expect_tx, elect_one() & when)
         return
     lane = Int32(cute.arch.lane_idx())
     chosen = (Int32(mask) >> lane) & 1
     # A lane with nobody to signal maps rank 0, since its own number may lie outside the cluster.
-    mbarrier_arrive(barrier, order=order, rank=lane * chosen, expect_tx=expect_tx, when=chosen != 0)
+    rank, signals = lane * chosen, (chosen != 0) & when
+    mbarrier_arrive(barrier, order=order, rank=rank, expect_tx=expect_tx, when=signals)
 
 
 def mbarrier_wait(
@@ -129,15 +131,19 @@ def mbarrier_wait(
 
 
 def _multicast_arrive(
-    barrier: cute.Pointer, mask: Int32 | int, order: ArriveOrder, expect_tx: Int32 | int | None
+    barrier: cute.Pointer,
+    mask: Int32 | int,
+    order: ArriveOrder,
+    expect_tx: Int32 | int | None,
+    when: Boolean,
 ) -> None:
     _require("order", order, ("release", "relaxed"))
     qualifiers = f"{order}.cluster.shared::cluster.multicast::cluster::32b.b64"
     if expect_tx is None:
-        ptx(f"mbarrier.arrive.{qualifiers} _, [$0], $1;", barrier, mask, when=elect_one())
+        ptx(f"mbarrier.arrive.{qualifiers} _, [$0], $1;", barrier, mask, when=when)
     else:
         text = f"mbarrier.arrive.expect_tx.{qualifiers} _, [$0], $1, $2;"
-        ptx(text, barrier, expect_tx, mask, when=elect_one())
+        ptx(text, barrier, expect_tx, mask, when=when)
 
 
 def _target(

@@ -30,8 +30,6 @@ def _use(instruction, earlier, preceding):
 
     `earlier` holds the line's other copies so far, and `preceding` all instructions so far.
     """
-    if instruction.function == "meet_cluster":  # Once at each end of a kernel.
-        return len(earlier)
     if instruction.opcode.startswith("tcgen05.commit"):  # By what its thread has just issued.
         since = takewhile(lambda i: not i.opcode.startswith("elect"), reversed(preceding))
         issued = [i.opcode for i in since if i.opcode.startswith("tcgen05")]

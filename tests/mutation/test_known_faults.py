@@ -112,13 +112,13 @@ def test_k5_exit_while_a_peer_still_signals():
 
 
 def test_k5_pair_exits_without_a_cluster_sync():
-    ptx = rewritten(PAIR.ptx, find(PAIR.ptx, "meet_cluster", "barrier")[-2:], removed)
+    ptx = rewritten(PAIR.ptx, find(PAIR.ptx, "meet_cluster", "barrier"), removed)
     check(PAIR, ptx, "tensor memory|has already exited|still in flight")
 
 
 def test_k6_allocation_before_the_peer_is_there():
     """The cluster's wait comes after the allocation, and still before any use of a barrier."""
-    wait = find(PAIR.ptx, "meet_cluster", r"barrier\.cluster\.wait")[0]
+    (wait,) = find(PAIR.ptx, "start", r"barrier\.cluster\.wait")
     ptx = edited(PAIR, "bwkernels_sm100", r"bar\.sync", lambda i: f"{wait} {i}")
     check(PAIR, rewritten(ptx, [wait], removed), "may not have started.*tcgen05.alloc")
 

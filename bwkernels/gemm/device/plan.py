@@ -19,7 +19,7 @@ from bwkernels.gemm.device.epilogue.streamed import InputBuffers
 from bwkernels.gemm.device.load.gated import GatedWeight, PaneledWeight, gated_weight
 from bwkernels.gemm.device.load.gathered import GatheredOperand
 from bwkernels.gemm.device.load.operand import Operand, Side, Stages
-from bwkernels.gemm.device.load.ragged import RaggedOperand
+from bwkernels.gemm.device.load.ragged import RaggedOperand, operand_of
 from bwkernels.gemm.device.load.scales import Scales, ScaleStages
 from bwkernels.gemm.device.load.sum_scales import SumScales
 from bwkernels.gemm.device.load.weight_scales import RecordStages, WeightScales, as_loaded
@@ -65,9 +65,7 @@ class Plan:
                 return gated_weight(spec, layout, own, side, tile_rows)
             if spec.signature.gathered and spec.index_name == f"{name}_index":
                 return GatheredOperand.build(spec, layout, arguments, tensors[name], side)
-            if layout.ragged:
-                return RaggedOperand.build(spec, layout, tensors[name], side, sizes)
-            return Operand.build(layout, tensors[name], side, tile_rows, own.sizes)
+            return operand_of(spec, layout, tensors[name], side, tile_rows, own.sizes)
 
         return cls(
             spec,
@@ -82,7 +80,8 @@ class Plan:
             Addends.build(spec, arguments),
             Grid.build(spec, arguments),
             tuple(Int32(getattr(sizes, name)) for name in Allotment._fields if spec.max_trim),
-            select(starts_early, sizes.prefetch, 0),  # Otherwise it would only delay the loads.
+            # Without an early start, one block covers the time until the first load.
+            select(starts_early, sizes.prefetch, 1),
             *arguments.scratch,
             SumScales.build(spec, arguments),
             WeightScales.build(spec, arguments),

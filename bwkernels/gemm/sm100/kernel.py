@@ -9,6 +9,7 @@ A 4-bit or 8-bit A with a 16-bit B takes one more step:
     load -> [operands] -> converters -> [converted] -> MMA -> [accumulators] -> epilogue
 """
 
+from functools import partial
 from typing import Any
 
 from cutlass import Int32, const_expr, cute
@@ -18,7 +19,7 @@ from bwkernels import sync
 from bwkernels.dsl import kernel, ptx
 from bwkernels.gemm.device.load.side_warps import side_warps
 from bwkernels.gemm.device.load.sum_scales import scale_warp
-from bwkernels.gemm.device.load.warp import load_warp, prepare
+from bwkernels.gemm.device.load.warp import load_warp
 from bwkernels.gemm.device.plan import (
     Plan,
     Shared,
@@ -27,7 +28,8 @@ from bwkernels.gemm.device.plan import (
     meet_cluster,
     set_registers,
 )
-from bwkernels.gemm.device.work import Place, Work
+from bwkernels.gemm.device.start import start
+from bwkernels.gemm.device.work import Place
 from bwkernels.gemm.sm100.converter import converter_warps
 from bwkernels.gemm.sm100.epilogue import epilogue_warps
 from bwkernels.gemm.sm100.mma import mma_warp
@@ -43,14 +45,8 @@ def bwkernels_sm100(plan: Plan) -> None:
     mma = spec.epilogue_warps + spec.converter_warps + spec.scale_warps
     load, scheduler = mma + 1, mma + 2
     shared, accumulators, converted, tmem_slot = _allocate(plan)
-    work = Work.none()
-    if warp == load:
-        work = prepare(plan)
-    elif warp == scheduler and sync.elect_one():
-        _init_barriers(spec, shared, accumulators, converted)
-    if const_expr(spec.cluster_size > 1):
-        meet_cluster(spec)  # All barriers are ready, and the peer is there to allocate with.
-    if warp == mma:
+    work = start(plan, warp, load, partial(_init_barriers, spec, shared, accumulators, converted))
+    if warp == mma:  # The cluster has met, so the peer is there to allocate with.
         sync.tmem_alloc(tmem_slot, spec.tmem_columns, pair=spec.pair)
         sync.tmem_relinquish(pair=spec.pair)
     # Publishes the barriers and the address. It also keeps the load warp from letting the next

@@ -53,7 +53,12 @@ class Chained(Accumulator, ABC):
 
 
 def accumulator_of(
-    spec: Sm90Spec, part: Int32, warp_row: Int32, width: Int32, scales: TileScales | None = None
+    spec: Sm90Spec,
+    part: Int32,
+    warp_row: Int32,
+    width: Int32,
+    scales: TileScales | None = None,
+    trim: wgmma.Trim | None = None,
 ) -> Accumulator:
     """Make zeroed sums for the warp at `warp_row`, whose warpgroup has this `part` of the tile."""
     zeros = Registers.holding(*[0] * spec.accumulators, kind=wgmma.sum_type(spec))
@@ -63,7 +68,7 @@ def accumulator_of(
     if spec.promotes:
         partial = Registers.holding(*[0] * (spec.run_columns // 2), kind=Float32)
         return Promoting(spec, zeros, offset, partial)
-    return Direct(spec, zeros, offset, width)
+    return Direct(spec, zeros, offset, width, trim)
 
 
 @dataclass(frozen=True)
@@ -71,11 +76,15 @@ class Direct(Chained):
     """The MMA reads both operands from shared memory."""
 
     width: Int32
+    trim: wgmma.Trim | None = None
 
     def multiply(self, a: Stages, b: Stages, stage: Int32, release: Release | None) -> None:
-        tiles = wgmma.descriptor(a, stage, self.a_offset), wgmma.descriptor(b, stage)
+        b_tile = wgmma.descriptor(b, stage) if self.trim is None else self.trim.describe(stage)
+        tiles = wgmma.descriptor(a, stage, self.a_offset), b_tile
         sums, adds = self.registers.get(), release is not None
-        self.registers.set(*wgmma.start_stage(self.spec, *tiles, sums, self.width, accumulate=adds))
+        case = self.trim and self.trim.case
+        sums = wgmma.start_stage(self.spec, *tiles, sums, self.width, accumulate=adds, case=case)
+        self.registers.set(*sums)
         if release is not None:
             wgmma.wait_for_all_but_last()
             release()

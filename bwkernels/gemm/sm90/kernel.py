@@ -1,5 +1,6 @@
 """The Hopper GEMM: load warp -> [operands] -> consumer warpgroups, which also store."""
 
+from functools import partial
 from typing import Any
 
 from cutlass import Int32, Int64, const_expr, cute
@@ -9,16 +10,10 @@ from bwkernels import sync
 from bwkernels.dsl import kernel
 from bwkernels.gemm.device.load.side_warps import side_warps
 from bwkernels.gemm.device.load.sum_scales import scale_warp
-from bwkernels.gemm.device.load.warp import load_warp, prepare
-from bwkernels.gemm.device.plan import (
-    Plan,
-    Shared,
-    launch,
-    launch_arguments,
-    meet_cluster,
-    set_registers,
-)
-from bwkernels.gemm.device.work import Place, Work
+from bwkernels.gemm.device.load.warp import load_warp
+from bwkernels.gemm.device.plan import Plan, Shared, launch, launch_arguments, set_registers
+from bwkernels.gemm.device.start import start
+from bwkernels.gemm.device.work import Place
 from bwkernels.gemm.sm90.mma import consumer_warps
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from bwkernels.schedulers import AtomicScheduler, Scheduler, StaticScheduler
@@ -30,12 +25,9 @@ def bwkernels_sm90(plan: Plan) -> None:
     warp = Int32(cute.arch.warp_idx())
     load, scheduler = spec.epilogue_warps, spec.epilogue_warps + 1
     shared, turns = _allocate(plan)
-    work = Work.none()
-    if warp == load:
-        work = prepare(plan)
-    elif warp == scheduler and sync.elect_one():
-        _init_barriers(spec, shared, turns)
-    meet_cluster(spec)
+    work = start(plan, warp, load, partial(_init_barriers, spec, shared, turns))
+    if const_expr(spec.cluster_size == 1):
+        sync.sync_threads()
 
     # No sync ends the kernel: each ring's producer drains it, so no signal finds its CTA gone.
     if warp < load:

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, jit, select
+from bwkernels.dsl import Registers, divide, jit
 from bwkernels.gemm.device.epilogue.fusion import Fetched
 from bwkernels.gemm.device.epilogue.warp import Epilogue
 from bwkernels.gemm.device.plan import Plan, Shared
@@ -19,6 +19,7 @@ from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Rel
 from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred
 from bwkernels.gemm.sm90.fragments import TileScales
 from bwkernels.gemm.sm90.scaled import scaled
+from bwkernels.gemm.sm90.wgmma import Trim
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.schedulers import Tiles
 
@@ -62,6 +63,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     epilogue = Epilogue.of_warp(plan, shared, warp, row, Int32(0))
     stores = _stores(epilogue)
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
+    trim = Trim.of(spec, shared.b, plan.grid.width)
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
     multiply_tile: Any = _promote_tile if cutlass.const_expr(spec.promotes) else _multiply_tile
@@ -77,7 +79,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
             stores.flush_unless(has_sums & (plan.grid.blocks_of(work) > len(spec.pieces)))
         if has_sums:
             decoded = TileScales.of_warp(spec, shared.weight_scales, row, work.k_begin)
-            accumulator = scaled(accumulator_of(spec, part, row, plan.grid.width, decoded), scales)
+            accumulator = accumulator_of(spec, part, row, plan.grid.width, decoded, trim)
+            accumulator = scaled(accumulator, scales)
             sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
             fetched = _fetch_early(epilogue, work)
             multiply_tile(shared, place, work, accumulator, operands, turns, stores)
@@ -208,8 +211,12 @@ def _release_of_last(
         # Completed MMAs need no fence, but every lane's loads of A must come before TMA's refill.
         if place.spec.signature.converts:
             sync.sync_warp()
+        if place.spec.load_warp_fences_reads:
+            sync.mbarrier_arrive(finished.empty, when=sync.elect_one())
+            return
+        if place.spec.signature.converts:
             sync.fence_proxy_async_release()
-        sync.mbarrier_arrive_mask(finished.empty, select(exists, place.suppliers(), 0))
+        sync.mbarrier_arrive_mask(finished.empty, place.suppliers(), when=exists)
 
     return release
 

@@ -52,12 +52,14 @@ _DECODING = (
     *(kernel(128, n, 64, _PAIR) for n in (256, 224)),
     kernel(128, 256, 64, _PAIR, stream_k=True),
     *(kernel(128, n, 128, _PAIR) for n in (192, 160, 128)),
-    *(kernel(128, 128, 128, split_k=split) for split in (1, 2, 3)),
-    *(kernel(128, 64, 128, split_k=split) for split in (1, 2, 3, 4)),
-    *(kernel(128, n, 256, split_k=split) for n in (16, 32) for split in (1, 2, 3, 4, 6, 8)),
+    *(kernel(128, 128, 128, split_k=split) for split in (1, 2)),
+    *(kernel(128, 64, 128, split_k=split) for split in (1, 2, 4)),
+    *(kernel(128, 32, 256, split_k=split) for split in (1, 2, 3, 4, 6, 8)),
+    *(kernel(128, 16, 256, split_k=split) for split in (1, 2, 4, 6, 8)),
+    *(kernel(128, 8, 256, split_k=split) for split in (1, 2, 4, 8)),
     *(kernel(192, 16, 256, split_k=split) for split in (1, 2, 4)),
     *(kernel(128, n, 256, stream_k=True) for n in (16, 32)),
-    *(kernel(64, n, 256, split_k=split) for n in (16, 64) for split in (2, 4, 8)),
+    *(kernel(64, n, 256, split_k=split) for n in (8, 16, 64) for split in (2, 4, 8)),
 )
 
 

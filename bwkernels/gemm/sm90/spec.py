@@ -263,6 +263,11 @@ class Sm90Spec(KernelSpec):
         return self.scale_warps > 0
 
     @property
+    def load_warp_fences_reads(self) -> bool:
+        # It stalls the warp that executes it, but covers only the shared memory of that warp's CTA.
+        return self.signature.converts and self.a.sharers == self.b.sharers == 1
+
+    @property
     def gather_warps(self) -> int:
         """They make up a warpgroup with the load and the scheduler warp."""
         return 2 if self.signature.gathered else 0

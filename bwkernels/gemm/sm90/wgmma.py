@@ -1,13 +1,14 @@
 """Hopper's warpgroup MMA: the instructions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import torch
 from cutlass import Float32, Int32, Int64
 
-from bwkernels.dsl import divide, ptx
+from bwkernels.dsl import divide, pinned, ptx
 from bwkernels.gemm.device.load.operand import Descriptor, Stages
 from bwkernels.gemm.device.types import PTX_TYPES, registers
 from bwkernels.gemm.sm90.spec import MMA_M, Sm90Spec
@@ -19,6 +20,35 @@ _FENCE, _COMMIT = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;
 
 def descriptor(buffers: Stages, stage: Int32, offset: Int32 | int = 0) -> Descriptor:
     return buffers.descriptor(stage, _SWIZZLE_BITS[buffers.layout.swizzle], offset)
+
+
+@dataclass(frozen=True)
+class Trim:
+    """What the loop over K needs of a trimmed tile's width, worked out once.
+
+    The MMAs of a narrow stage are too short to hide that work.
+    """
+
+    case: Int32  # The width's place in `spec.widths`.
+    b: Stages
+    b_start: Int32  # The low word of the first stage's descriptor,
+    b_step: Int32  # and what each further stage adds to it.
+
+    @classmethod
+    def of(cls, spec: Sm90Spec, b: Stages, width: Int32) -> "Trim | None":
+        if not spec.max_trim:
+            return None
+        case = _case_of(spec, width)
+        return cls(pinned(case), b, pinned(b.low_word()), pinned(b.stage_bytes >> 4))
+
+    def describe(self, stage: Int32) -> Descriptor:
+        mode_bits = _SWIZZLE_BITS[self.b.layout.swizzle]
+        return self.b.descriptor_from(self.b_start + stage * self.b_step, mode_bits)
+
+
+def _case_of(spec: Sm90Spec, width: Int32) -> Int32:
+    step = spec.widths[0] - spec.widths[1] if spec.max_trim else spec.width_step
+    return divide(spec.tile[1] - width, step)[0]
 
 
 def sum_type(spec: Sm90Spec) -> Any:
@@ -40,11 +70,19 @@ def start(
 
 
 def start_stage(
-    spec: Sm90Spec, a: Descriptor, b: Descriptor, sums: list[Any], width: Int32, *, accumulate: bool
+    spec: Sm90Spec,
+    a: Descriptor,
+    b: Descriptor,
+    sums: list[Any],
+    width: Int32,
+    *,
+    accumulate: bool,
+    case: Int32 | None = None,
 ) -> list[Any]:
     """Fence, start and commit all the MMAs of a stage, on the first `width` columns of `sums`.
 
     An MMA's N is part of its opcode, so there is a sequence for each width, and a jump to it.
+    `case` is that sequence's number, if a `Trim` has worked it out already.
     """
     sources = [a.start, b.start]
     mmas = list(product(range(0, spec.tile[2], spec.mma_k), enumerate(spec.slab_rows)))
@@ -62,8 +100,7 @@ def start_stage(
         return "\n".join([*lines, _COMMIT, "}"])
 
     text = _switch(f"${len(sums) + len(sources)}", [sequence(n) for n in spec.widths])
-    step = spec.widths[0] - spec.widths[1] if spec.max_trim else spec.width_step
-    sources.append(divide(spec.tile[1] - width, step)[0])
+    sources.append(_case_of(spec, width) if case is None else case)
     if accumulate:
         return ptx(text, *sources, updates=sums)
     return ptx(text, *sources, returns=[sum_type(spec)] * len(sums))

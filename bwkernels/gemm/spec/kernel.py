@@ -136,6 +136,11 @@ class KernelSpec(Budget):
         return False
 
     @property
+    def load_warp_fences_reads(self) -> bool:
+        """Whether it alone has the proxy fence between threads' reads of a slot and the refill."""
+        return False
+
+    @property
     def operand_names(self) -> tuple[str, str]:
         """The caller's names for the MMA's A and B."""
         return ("b", "a") if self.swap_ab else ("a", "b")

@@ -26,7 +26,7 @@ from bwkernels.gemm.device.load.operand import (
     load_slices,
     operand_map,
 )
-from bwkernels.gemm.device.load.ragged import RaggedOperand, masked_k
+from bwkernels.gemm.device.load.ragged import RaggedOperand, masked_k, operand_of
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.elements import bits
@@ -225,9 +225,7 @@ def gated_weight(
 
     def operand(name: str, rows: Int64) -> Operand | RaggedOperand:
         tensor, own = arguments.tensors[name], side._replace(rows=rows)
-        if layout.ragged:
-            return RaggedOperand.build(spec, layout, tensor, own, arguments.sizes)
-        return Operand.build(layout, tensor, own, tile_rows, arguments.sizes)
+        return operand_of(spec, layout, tensor, own, tile_rows, arguments.sizes)
 
     if spec.signature.paneled:
         gate, up = operand("b", columns), operand("b_up", columns)

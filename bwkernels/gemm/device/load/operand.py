@@ -151,7 +151,10 @@ class Operand:
     def first_line(self, work: Work, k_block: Int32, slice: Int32) -> list[Int32]:
         """Give the coordinates of a slice's first line, in an operand whose lines run across K."""
         line = k_block * self.layout.depth + slice * (self.layout.depth // self.layout.loaders)
-        return [line, work.inner_batch * self.inner_step, work.outer_batch * self.outer_step]
+        return [line, *self._batch(work)]
+
+    def _batch(self, work: Work) -> tuple[Int32, Int32]:
+        return work.inner_batch * self.inner_step, work.outer_batch * self.outer_step
 
     def _boxes(
         self, work: Work, row: Int32, k_block: Int32, slice: Int32, filled: bool
@@ -161,8 +164,7 @@ class Operand:
         It cannot be skipped: its bytes are all that keeps the other sharers in step with this CTA.
         """
         layout, k, line = self.layout, k_block * self.layout.depth, slice * self.slice_lines
-        batch = work.inner_batch * self.inner_step, work.outer_batch * self.outer_step
-        address, width = self.map.address(), layout.panel_width
+        batch, address, width = self._batch(work), self.map.address(), layout.panel_width
         panels = range(0, layout.panels * width, width)
         if self.edge is not None:
             line = cutlass.min(row + line, self.edge.first)
@@ -235,9 +237,15 @@ class Stages(Buffers[TileLayout]):
 
     def descriptor(self, stage: Int32, mode_bits: int, offset: Int32 | int = 0) -> "Descriptor":
         """Describe a stage to the MMA. Hopper and Blackwell differ only in `mode_bits`."""
-        leading, stride = self.layout.descriptor_strides()
-        steps = stage * (self.stage_bytes >> 4)
-        start = encode_descriptor(self.base + offset, steps, leading, stride, mode_bits)
+        low = self.low_word(offset) + stage * (self.stage_bytes >> 4)
+        return self.descriptor_from(low, mode_bits)
+
+    def low_word(self, offset: Int32 | int = 0) -> Int32:
+        """The half of the first stage's descriptor that holds its address, in units of 16 bytes."""
+        return _low_word(self.base + offset, self.layout.descriptor_strides()[0])
+
+    def descriptor_from(self, low_word: Int32, mode_bits: int) -> "Descriptor":
+        start = _joined(low_word, self.layout.descriptor_strides()[1], mode_bits)
         return Descriptor(self.layout, start, self.panel_bytes)
 
 
@@ -245,8 +253,15 @@ def encode_descriptor(
     base: Int32, steps: Int32, leading: int, stride: int, mode_bits: int
 ) -> Int64:
     """Make the descriptor of a matrix that starts `steps` times 16 bytes after `base`."""
+    return _joined(_low_word(base, leading) + steps, stride, mode_bits)
+
+
+def _low_word(address: Int32, leading: int) -> Int32:
     # Fields count 16 bytes. The address field leaves out the CTA's rank, in the top byte.
-    low = ((base & 0x3FFFF) >> 4) + (leading >> 4 << 16) + steps
+    return ((address & 0x3FFFF) >> 4) + (leading >> 4 << 16)
+
+
+def _joined(low: Int32, stride: int, mode_bits: int) -> Int64:
     high = (mode_bits >> 32) | (stride >> 4)
     return ptx(f"mov.b64 $0, {{$1, {high:#x}}};", low, returns=[Int64], pure=True)[0]
 

@@ -18,7 +18,14 @@ from cutlass import Constexpr, Int32, Int64
 
 from bwkernels.dsl import TensorMap
 from bwkernels.gemm.device.arguments import Tensor
-from bwkernels.gemm.device.load.operand import Box, Destination, Side, load_slices, operand_map
+from bwkernels.gemm.device.load.operand import (
+    Box,
+    Destination,
+    Operand,
+    Side,
+    load_slices,
+    operand_map,
+)
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import TileLayout
@@ -94,3 +101,12 @@ class RaggedOperand:
             window, first = k_window(work, k_block, layout.depth)
             return [first + line, window]
         return [masked_k(work, k_block, layout.depth, self.k_step) + line]
+
+
+def operand_of(
+    spec: KernelSpec, layout: TileLayout, tensor: Tensor, side: Side, tile_rows: Int32, sizes: Any
+) -> Operand | RaggedOperand:
+    """Describe a tensor whose tiles TMA loads as they lie."""
+    if layout.ragged:
+        return RaggedOperand.build(spec, layout, tensor, side, sizes)
+    return Operand.build(layout, tensor, side, tile_rows, sizes)

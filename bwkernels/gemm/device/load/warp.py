@@ -7,7 +7,6 @@ from cutlass import Constexpr, Int32, Int64
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx
-from bwkernels.gemm.device.load.gated import Prefetchable
 from bwkernels.gemm.device.load.operand import Buffers, Destination
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.work import Place, Work
@@ -60,7 +59,7 @@ def _load_blocks(
     place = Place.here(plan.spec)
     # One ring ahead of the tile's end: early enough to hide the scheduler's answer.
     ask_at = cutlass.max(work.k_end - shared.operands.length, work.k_begin)
-    scales = _find_weight_scales(plan, work)
+    scales = find_weight_scales(plan, work)
     for k_block in cutlass.range(begin, end, unroll=1):
         if k_block == ask_at:
             tiles.ask_for_next()
@@ -76,12 +75,15 @@ def _load_blocks(
 
 def _follow_readers(plan: Plan) -> None:
     """Order the next loads after the threads that read this slot. Completed MMAs need no fence."""
-    if plan.spec.signature.converts or plan.spec.mask_warps:
+    if plan.spec.load_warp_fences_reads:
+        sync.fence_acquire_shared()
+        sync.fence_proxy_async()
+    elif plan.spec.signature.converts or plan.spec.mask_warps:
         sync.fence_acquire_shared()
         sync.fence_proxy_async_acquire()
 
 
-def _find_weight_scales(plan: Plan, work: Work) -> tuple[Int64, ...]:
+def find_weight_scales(plan: Plan, work: Work) -> tuple[Int64, ...]:
     return () if plan.weight_scales is None else plan.weight_scales.of_lane(work)
 
 
@@ -119,7 +121,7 @@ def _load_slot(
         if plan.scales:
             a = to(shared.scales[0], slice, place.a_sharers(), when)
             plan.scales[0].load(work, work.row, k_block, a, barrier)
-    b = to(shared.b, _b_slice(place), place.b_sharers())
+    b = to(shared.b, b_slice(place), place.b_sharers())
     plan.b.load(work, b_row(plan, place, work), k_block, b, barrier, filled)
     if plan.scales:
         b = to(shared.scales[1], place.m, place.column())
@@ -149,41 +151,12 @@ def prepare(plan: Plan) -> Work:
             result.prefetch_maps()
     work = Work.none()
     if cutlass.const_expr(not plan.spec.signature.ragged):  # The offsets may not be written yet.
-        work = plan.grid.work(cluster_index(plan.spec.dealt_size), Place.here(plan.spec))
-        _warm_up(plan, work)
+        work = first_work(plan)
     return work
 
 
-@jit
-def _warm_up(plan: Plan, work: Work) -> None:
-    """While the previous kernel finishes, pull the first tile's first blocks into L2.
-
-    That kernel may still be writing an operand. No harm comes of it: a prefetch reads no value,
-    and those writes go to the same L2.
-    """
-    place = Place.here(plan.spec)
-    end = cutlass.min(work.k_begin + plan.prefetch, work.k_end)
-    scales = _find_weight_scales(plan, work)
-    for k_block in cutlass.range(work.k_begin, end, unroll=1):
-        if sync.elect_one():
-            _prefetch(plan, place, work, k_block)
-        _prefetch_weight_scales(plan, scales, k_block)
-
-
-@jit
-def _prefetch(plan: Plan, place: Place, work: Work, k_block: Int32) -> None:
-    """The tiles of a row need the same A, and those of a column the same B, so they take turns."""
-    assert isinstance(plan.a, Prefetchable) and isinstance(plan.b, Prefetchable)
-    height = plan.spec.cta_rows * plan.spec.cluster[0]
-    if (k_block - plan.grid.cluster_width.divmod(work.column)[0]) & (plan.a.turns - 1) == 0:
-        plan.a.prefetch(work, work.row, k_block, place.n)
-    if (k_block - divide(work.row, height)[0]) & (plan.b.turns - 1) == 0:
-        plan.b.prefetch(work, b_row(plan, place, work), k_block, _b_slice(place))
-
-
-def _prefetch_weight_scales(plan: Plan, of_lane: tuple[Int64, ...], k_block: Int32) -> None:
-    if plan.weight_scales is not None:
-        plan.weight_scales.prefetch(of_lane, k_block)
+def first_work(plan: Plan) -> Work:
+    return plan.grid.work(cluster_index(plan.spec.dealt_size), Place.here(plan.spec))
 
 
 def _prefetch_operand_maps(plan: Plan) -> None:
@@ -198,5 +171,6 @@ def b_row(plan: Plan, place: Place, work: Work) -> Int32:
     return work.column + place.half() * plan.b.tile_rows
 
 
-def _b_slice(place: Place) -> Int32:
+def b_slice(place: Place) -> Int32:
+    """This CTA's number among the sharers of B."""
     return divide(place.m, place.spec.group)[0]
