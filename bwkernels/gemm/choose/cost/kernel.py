@@ -16,6 +16,7 @@ from bwkernels.gemm.spec.layout import PIECE_ROWS, TileLayout
 
 _LAST_RESORT = 1e9
 _LANE_LOAD_COST = 4
+_LANE_GATHER_COST = 2  # Of a byte that lanes gather, in bytes by TMA. Fitted on experts' products.
 
 
 class Traits(NamedTuple):
@@ -28,7 +29,7 @@ class Traits(NamedTuple):
     promotions: Any
     is_lone_group: Any
     is_mixed: Any
-    a_bytes: Any  # Lines shorter than L2's count for more than they hold.
+    a_bytes: Any  # These two are weighted by `_byte_cost`.
     b_bytes: Any
     b_split_lines: Any  # The bytes of B that may start inside one of L2's lines,
     b_split_sectors: Any  # and inside one of its sectors.
@@ -88,8 +89,8 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         promotions=spec.exposed_promotions,
         is_lone_group=spec.paid_rows * spec.group == 64,
         is_mixed=spec.mixed_clusters,
-        a_bytes=_loaded_bytes(spec.a, rows) * math.sqrt(128 / spec.a.swizzle),
-        b_bytes=b_bytes * math.sqrt(128 / spec.b.swizzle),
+        a_bytes=_loaded_bytes(spec.a, rows) * _byte_cost(spec, "a"),
+        b_bytes=b_bytes * _byte_cost(spec, "b"),
         b_split_lines=b_bytes * (not spec.b.k_major and b_pitch % 128 > 0),
         b_split_sectors=b_bytes * (not spec.b.k_major and b_pitch % 32 > 0),
         a_loaders=spec.a.loaders,
@@ -168,6 +169,12 @@ def _ending(traits: Traits, figures: Figures) -> Any:
 
 def _split_bytes(in_lines: Any, in_sectors: Any, figures: Figures) -> Any:
     return figures.split_line * in_lines + figures.split_sector * in_sectors
+
+
+def _byte_cost(spec: KernelSpec, operand: str) -> float:
+    """Lines count for more than they hold if they are shorter than L2's, or gathered by lanes."""
+    by_lanes = spec.signature.gathered == operand and not spec.gathers_by_tma
+    return math.sqrt(128 / getattr(spec, operand).swizzle) * (_LANE_GATHER_COST if by_lanes else 1)
 
 
 def _loaded_bytes(layout: TileLayout, rows: int) -> float:
