@@ -224,6 +224,6 @@ SUBJECTS = {
     "scaling": subject(HOPPER, (128, 32, 768), 4, (64, 16, 256), (2, 2), inputs=fp8_blocks),
     "resting": subject(HOPPER, (40, 16, 768), 2, (64, 16, 128), (2, 1), inputs=grouped_fp8_blocks),
     "widening": subject(HOPPER, (32, 64, 192), 1, (64, 16, 64), **_WEIGHTS),
-    "widening pair": subject(HOPPER, (32, 128, 192), 2, (64, 16, 64), (2, 1), **_WEIGHTS),
+    "widening multicast": subject(HOPPER, (32, 128, 192), 4, (64, 16, 64), (2, 2), **_WEIGHTS),
     "decoding": subject(HOPPER, (32, 64, 384), 1, (64, 16, 128), **_DECODED),
 }
