@@ -25,7 +25,8 @@ _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
-_SCALES_AHEAD = 5  # So many of the next stage's fit there beside the two factors in use.
+_SCALES_AHEAD = 6  # So many of the next stage's fit there beside the factors in use.
+_LONG_RUN = 192  # Columns. With scales, such a stage was timed as fast as one of two runs.
 _STREAM_K_DELAY = 64  # In columns of sums. With scales, stream-K's loop was timed 4% slower.
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -189,8 +190,9 @@ class Sm90Spec(KernelSpec):
 
     @property
     def exposed_promotions(self) -> int:
-        # Two warpgroups hide each other's promotions, but not if a stage is a single run.
-        hidden = self.groups_per_tile == 3 or (self.groups_per_tile == 2 and len(self.runs) > 1)
+        # Two warpgroups hide each other's promotions, but not if a stage is a single short run.
+        is_long = len(self.runs) > 1 or (self.reads_scales_ahead and self.run_columns >= _LONG_RUN)
+        hidden = self.groups_per_tile == 3 or (self.groups_per_tile == 2 and is_long)
         columns = len(self.runs) * self.run_columns if self.promotes and not hidden else 0
         if self.sum_scales is not None:
             columns += sum(self.sum_scales.extra_columns(self.run_piece(*x[1:])) for x in self.runs)
