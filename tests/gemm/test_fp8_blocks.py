@@ -52,6 +52,8 @@ def case(arch, a, b, **config):
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 256, 128), stream_k=True)),
         wide(case(HOPPER, GROUP, BLOCK, tile=(192, 128, 128), scheduler="dynamic")),
         wide(case(HOPPER, GROUP, BLOCK, tile=(64, 104, 256), pingpong=True)),
+        wide(case(HOPPER, GROUP, BLOCK, tile=(128, 64, 128), pingpong=True)),
+        wide(case(HOPPER, GROUP, BLOCK, tile=(128, 128, 128), split_k=3)),
         wide(case(HOPPER, GROUP, GROUP, tile=(128, 192, 128), cluster=(1, 2))),
         wide(case(HOPPER, BLOCK, GROUP, tile=(256, 64, 128), split_k=2)),
         wide(case(HOPPER, BLOCK, BLOCK, tile=(128, 160, 128), swap_ab=True, fast_accum=True)),
