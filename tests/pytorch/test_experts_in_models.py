@@ -110,6 +110,8 @@ DEFAULT_CASES = (HOPPER, "mixtral"), (HOPPER, "qwen3_moe")
     indirect=["target"],
 )
 def test_loss_and_gradients_agree_with_the_stock_model(target, family, layers_run):
+    if family == "jetmoe":  # Its attention has experts too, which stay with PyTorch.
+        skip_without_values(target)
     stock = build(family, "cpu").to(target.device)
     ours = copy.deepcopy(stock)
     # With the same attention both routers get the same bits, and so choose the same experts.
