@@ -83,6 +83,7 @@ def step(model, tokens):
 def skip_without_values(target):
     if target.precompiling:
         pytest.skip("the stock model's routing needs values")
+    pytest.importorskip("cutlass", reason="its kernels cannot be compiled ahead")
 
 
 @pytest.fixture

@@ -15,8 +15,10 @@ from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import PIECE_ROWS, TileLayout
 
 _LAST_RESORT = 1e9
-_LANE_LOAD_COST = 4
-_LANE_GATHER_COST = 2  # Of a byte that lanes gather, in bytes by TMA. Fitted on experts' products.
+# These three were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
+# It costs more if its lines change with every block, as they do along a ragged K.
+_LANE_LOAD_COST = 2
+_GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 2
 
 
 class Traits(NamedTuple):
@@ -173,8 +175,10 @@ def _split_bytes(in_lines: Any, in_sectors: Any, figures: Figures) -> Any:
 
 def _byte_cost(spec: KernelSpec, operand: str) -> float:
     """Lines count for more than they hold if they are shorter than L2's, or gathered by lanes."""
-    by_lanes = spec.signature.gathered == operand and not spec.gathers_by_tma
-    return math.sqrt(128 / getattr(spec, operand).swizzle) * (_LANE_GATHER_COST if by_lanes else 1)
+    cost = math.sqrt(128 / getattr(spec, operand).swizzle)
+    if spec.signature.gathered != operand or spec.gathers_by_tma:
+        return cost
+    return cost * (_GATHERED_DEPTH_COST if spec.signature.ragged == "k" else _GATHERED_ROWS_COST)
 
 
 def _loaded_bytes(layout: TileLayout, rows: int) -> float:
