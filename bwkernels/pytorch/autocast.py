@@ -54,21 +54,15 @@ def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
 def _lowered_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Cast a weight only once in each autocast block, as PyTorch does."""
     is_kept = weight.requires_grad and torch.is_autocast_cache_enabled()
-    if (
-        not is_kept
-        or torch.is_inference_mode_enabled()
-        or is_intercepted()
-        or is_dispatch_observed()
-    ):
+    # PyTorch has rules of its own for inference mode, and a watcher must not see our table.
+    is_special = torch.is_inference_mode_enabled() or is_intercepted() or is_dispatch_observed()
+    if is_special or not is_kept:
         return _cast_by_autocast(weight)
     if (casts := _thread.casts()) is None:
         casts = _new_casts(weight)
     key = id(weight), dtype, torch.is_grad_enabled()
     if (entry := casts.get(key)) is None:
-        entry = casts[key] = (
-            weight,
-            weight.to(dtype),
-        )  # While it holds the weight, the id is unique.
+        entry = casts[key] = weight, weight.to(dtype)  # Holding the weight keeps its id unique.
     return entry[1]
 
 
@@ -84,5 +78,5 @@ def _new_casts(like: torch.Tensor) -> _Casts:
 
 
 def _cast_by_autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """Autocast's cache serves only its own operators. This is the quickest, at some 7 µs."""
+    """Autocast's cache serves only its own operators. This one just returns a view, but slowly."""
     return einsum("...", (tensor,))

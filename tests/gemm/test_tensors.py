@@ -15,7 +15,7 @@ from bwkernels.gemm.describe import copies
 from bwkernels.gemm.launch import memo
 from bwkernels.runtime import targets
 from tests.pytorch.support import SMALL, draw, reference, small_gemm
-from tests.support import exact_product, integers, operands
+from tests.support import exact_product, integers, operands, wide
 
 M, N, K = 70, 40, 72
 
@@ -264,7 +264,8 @@ def test_more_than_65535_batches(target, monkeypatch):
     assert launch.grid == (target.sm_count if is_persistent else 70_000, 1, 1)
 
 
-def test_100000_calls_with_changing_m_neither_grow_nor_compile(monkeypatch):
+@pytest.mark.parametrize("calls", [10_000, wide(100_000)])
+def test_calls_with_changing_m_neither_grow_nor_compile(monkeypatch, calls):
     """The host's side of it: launches do nothing, and the kernels asked for are noted."""
     kernels = set()
     monkeypatch.setattr(
@@ -285,6 +286,6 @@ def test_100000_calls_with_changing_m_neither_grow_nor_compile(monkeypatch):
 
     with bwkernels.precompile("sm_90a"):
         before, built = blocks_after(rows), set(kernels)
-        after = blocks_after(rows + random.Random(0).choices(rows[::4], k=100_000))
+        after = blocks_after(rows + random.Random(0).choices(rows[::4], k=calls))
     assert kernels == built and len(built) <= len(heuristics.default_configs("sm_90a"))
     assert after - before < 1000

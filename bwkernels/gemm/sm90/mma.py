@@ -211,7 +211,7 @@ def _release_of_last(
         # Completed MMAs need no fence, but every lane's loads of A must come before TMA's refill.
         if place.spec.signature.converts:
             sync.sync_warp()
-        if place.spec.load_warp_fences_reads:
+        if place.spec.load_warp_fences_reads:  # The arrive releases the loads to that warp.
             sync.mbarrier_arrive(finished.empty, when=sync.elect_one())
             return
         if place.spec.signature.converts:

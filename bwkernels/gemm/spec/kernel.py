@@ -137,7 +137,7 @@ class KernelSpec(Budget):
 
     @property
     def load_warp_fences_reads(self) -> bool:
-        """Whether it alone has the proxy fence between threads' reads of a slot and the refill."""
+        """Whether threads that read a slot leave the proxy fence before its refill to that warp."""
         return False
 
     @property
