@@ -5,6 +5,9 @@ import weakref
 from typing import Any
 
 import torch
+from torch import is_autocast_cache_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from bwkernels.pytorch.options import Addends
 from bwkernels.torch_private import einsum, is_dispatch_observed, is_intercepted
@@ -43,27 +46,29 @@ def _autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
 
 
 def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
+    is_parameter = type(tensor) is Parameter and not is_dynamo_compiling()
+    if is_parameter and (casts := _thread.casts()) and is_autocast_cache_enabled():  # noqa: SIM102
+        if (entry := casts.get((id(tensor), dtype, is_grad_enabled()))) is not None:
+            return entry[1]
     if not isinstance(tensor, torch.Tensor) or tensor.dtype in (dtype, torch.float64):
         return tensor
-    is_weight = type(tensor) is torch.nn.Parameter and tensor.dtype == torch.float32
-    if is_weight and tensor.is_cuda and not torch.compiler.is_dynamo_compiling():
+    if is_parameter and tensor.dtype == torch.float32 and tensor.is_cuda:
         return _lowered_weight(tensor, dtype)
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
 
 
 def _lowered_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Cast a weight only once in each autocast block, as PyTorch does."""
-    is_kept = weight.requires_grad and torch.is_autocast_cache_enabled()
+    """Cast a weight, and keep the cast for the rest of the autocast block, as PyTorch does."""
+    is_kept = weight.requires_grad and is_autocast_cache_enabled()
     # PyTorch has rules of its own for inference mode, and a watcher must not see our table.
     is_special = torch.is_inference_mode_enabled() or is_intercepted() or is_dispatch_observed()
     if is_special or not is_kept:
         return _cast_by_autocast(weight)
     if (casts := _thread.casts()) is None:
         casts = _new_casts(weight)
-    key = id(weight), dtype, torch.is_grad_enabled()
-    if (entry := casts.get(key)) is None:
-        entry = casts[key] = weight, weight.to(dtype)  # Holding the weight keeps its id unique.
-    return entry[1]
+    lowered = weight.to(dtype)
+    casts[id(weight), dtype, is_grad_enabled()] = weight, lowered  # That keeps the id unique.
+    return lowered
 
 
 def _new_casts(like: torch.Tensor) -> _Casts:

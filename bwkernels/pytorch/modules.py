@@ -27,7 +27,7 @@ class Linear(Layer, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # TorchScript skips the inner `if`, and in `symbolic_trace` no attribute is ever `True`.
         if not is_scripting():  # noqa: SIM102
-            if self.is_plain and input.is_nested is not True:
+            if (self.is_plain or self.is_plain_for(input)) and input.is_nested is not True:
                 return linear(input, self.weight, self.bias)
         return self.general_forward(input, self.weight, self.bias)
 

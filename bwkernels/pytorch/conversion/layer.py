@@ -51,6 +51,17 @@ class Layer(Converted):
         self.batch_invariant, self.was_float32 = bool(limits.batch_invariant), was_float32
         self.is_plain = limits == Limits() and not was_float32 and self.quantized() is None
 
+    def is_plain_for(self, x: Tensor) -> bool:
+        """Whether only float32 keeps the layer from being plain, and autocast deals with that."""
+        return (
+            self.was_float32
+            and self.use_2cta is self.max_sms is None  # type: ignore[comparison-overlap]
+            and not self.batch_invariant
+            and x.is_cuda is True
+            and torch.is_autocast_enabled("cuda")
+            and child_of(self, "weight") is None
+        )
+
     def quantized(self) -> QuantizedWeight | None:
         """The weight, if it is quantized. This does not compute a parametrized one."""
         weight = child_of(self, "weight")
