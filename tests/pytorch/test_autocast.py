@@ -95,3 +95,15 @@ def test_casts_are_freed_with_their_block_and_pass_gradients_on(target):
     target.check_equal(weight.grad, 2 * x.float().sum(0).expand(N, K))
     weight.grad = None
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_float32_layer_follows_autocast_and_leaves_float64_to_pytorch(target):
+    layer = torch.nn.Linear(K, N, bias=False, device=target.device)
+    layer.weight = torch.nn.Parameter(draw(target, N, K).float())
+    model, x = bwkernels.replace_linears(torch.nn.Sequential(layer)), draw(target, M, K).float()
+    expected = reference(x, layer.weight.t())
+    with autocast(target):
+        for dtype, result_dtype in ((torch.float32, torch.bfloat16), (torch.float64,) * 2):
+            result = model.to(dtype)(x.to(dtype))
+            assert result.dtype == result_dtype
+            target.check_equal(result, expected)

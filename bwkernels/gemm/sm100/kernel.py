@@ -54,35 +54,34 @@ def bwkernels_sm100(plan: Plan) -> None:
     sync.sync_threads()
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
 
-    if const_expr(spec.register_split is not None):
-        if warp < spec.epilogue_warps:
-            set_registers(spec, for_epilogue=True)
-        else:
-            set_registers(spec, for_epilogue=False)
+    # Registers are set inside these branches, or DSL 4.8 would give every role the smaller count.
     if warp < spec.epilogue_warps:
+        set_registers(spec, for_epilogue=True)
         empty = promoting_warps if const_expr(spec.scale_warps > 0) else epilogue_warps
         empty(plan, shared, accumulators, tmem, warp)
-    elif warp < mma:
-        if const_expr(spec.converter_warps > 0):
-            assert converted is not None
-            converter_warps(plan, shared, converted, tmem, warp - spec.epilogue_warps)
-        elif const_expr(spec.scale_warps > 0):
-            scale_warp(plan, shared)
-    elif warp == load:
-        load_warp(plan, shared, work)
-    elif warp == mma and Place.here(spec).half() == 0:
-        if const_expr(spec.scale_warps > 0):
-            stepping_warp(plan, shared, accumulators, tmem)
-        else:
-            mma_warp(plan, shared, accumulators, converted, tmem)
-    elif warp == scheduler and sync.block_rank_in_cluster() == 0:
-        # As in CUTLASS, no cluster is cancelled while the previous kernel may hold some SMs.
-        sync.wait_for_previous_kernel()
-        shared.scheduler.serve()
-    # As an `if` of its own, this would keep its registers alive through every other role.
-    elif const_expr(spec.side_warps > 0):  # noqa: SIM102
-        if (warp > scheduler) & (warp < spec.working_warps):
-            side_warps(plan, shared, warp - scheduler - 1)
+    else:
+        set_registers(spec, for_epilogue=False)
+        if warp < mma:
+            if const_expr(spec.converter_warps > 0):
+                assert converted is not None
+                converter_warps(plan, shared, converted, tmem, warp - spec.epilogue_warps)
+            elif const_expr(spec.scale_warps > 0):
+                scale_warp(plan, shared)
+        elif warp == load:
+            load_warp(plan, shared, work)
+        elif warp == mma and Place.here(spec).half() == 0:
+            if const_expr(spec.scale_warps > 0):
+                stepping_warp(plan, shared, accumulators, tmem)
+            else:
+                mma_warp(plan, shared, accumulators, converted, tmem)
+        elif warp == scheduler and sync.block_rank_in_cluster() == 0:
+            # As in CUTLASS, no cluster is cancelled while the previous kernel may hold some SMs.
+            sync.wait_for_previous_kernel()
+            shared.scheduler.serve()
+        # As an `if` of its own, this would keep its registers alive through every other role.
+        elif const_expr(spec.side_warps > 0):  # noqa: SIM102
+            if (warp > scheduler) & (warp < spec.working_warps):
+                side_warps(plan, shared, warp - scheduler - 1)
 
     # A lone CTA needs no sync, since the MMA warp has waited for each accumulator to be released.
     # But accumulators that overlap are still read after that.

@@ -25,6 +25,7 @@ from bwkernels.torch_private import child_of, constant_while_compiling
 
 # TorchScript reads a class's defaults only if the class lists them in `__constants__`.
 SETTINGS = ["use_2cta", "batch_invariant", "max_sms", "was_float32"]
+_LOWERED = (torch.float32, *obstacles.HALVES)  # What autocast casts.
 
 torch.fx.wrap("product")  # `symbolic_trace` records the call, and does not look inside.
 
@@ -55,9 +56,10 @@ class Layer(Converted):
         """Whether only float32 keeps the layer from being plain, and autocast deals with that."""
         return (
             self.was_float32
-            and self.use_2cta is self.max_sms is None  # type: ignore[comparison-overlap]
+            and self.use_2cta is self.max_sms is None
             and not self.batch_invariant
             and x.is_cuda is True
+            and x.dtype in _LOWERED
             and torch.is_autocast_enabled("cuda")
             and child_of(self, "weight") is None
         )
