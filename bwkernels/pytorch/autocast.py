@@ -60,7 +60,7 @@ def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
 def _lowered_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Cast a weight, and keep the cast for the rest of the autocast block, as PyTorch does."""
     is_kept = weight.requires_grad and is_autocast_cache_enabled()
-    # PyTorch has rules of its own for inference mode, and a watcher must not see our table.
+    # PyTorch has rules of its own for inference mode, and a watcher's cast must not be kept.
     is_special = torch.is_inference_mode_enabled() or is_intercepted() or is_dispatch_observed()
     if is_special or not is_kept:
         return _cast_by_autocast(weight)

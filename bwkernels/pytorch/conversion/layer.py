@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from bwkernels.gemm.describe.operands import FLOATS
 from bwkernels.pytorch.conversion import (
     classes,
     obstacles,
@@ -25,7 +26,6 @@ from bwkernels.torch_private import child_of, constant_while_compiling
 
 # TorchScript reads a class's defaults only if the class lists them in `__constants__`.
 SETTINGS = ["use_2cta", "batch_invariant", "max_sms", "was_float32"]
-_LOWERED = (torch.float32, *obstacles.HALVES)  # What autocast casts.
 
 torch.fx.wrap("product")  # `symbolic_trace` records the call, and does not look inside.
 
@@ -59,7 +59,7 @@ class Layer(Converted):
             and self.use_2cta is self.max_sms is None
             and not self.batch_invariant
             and x.is_cuda is True
-            and x.dtype in _LOWERED
+            and x.dtype in FLOATS  # Autocast leaves float64 alone.
             and torch.is_autocast_enabled("cuda")
             and child_of(self, "weight") is None
         )
