@@ -2,9 +2,11 @@
 
 import torch
 import torch.fx
+from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from transformers import pytorch_utils
 
+from bwkernels.pytorch.compiled import product
 from bwkernels.pytorch.conversion.kind import Kind
 from bwkernels.pytorch.conversion.layer import SETTINGS, Layer
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
@@ -23,6 +25,8 @@ class Conv1D(Layer, pytorch_utils.Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not is_scripting():
             if self.is_plain:
+                if is_dynamo_compiling() and isinstance(x, torch.Tensor):
+                    return product(x, self.weight, self.bias)
                 return gemm(x, self.weight, bias=self.bias)
             if self.quantized() is not None:
                 return self.general_forward(x, self.weight, self.bias)

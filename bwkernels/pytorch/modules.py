@@ -5,8 +5,10 @@ from typing import TypeVar
 import torch
 import torch.fx
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from bwkernels.pytorch.compiled import product
 from bwkernels.pytorch.conversion.kind import Limits
 from bwkernels.pytorch.conversion.layer import SETTINGS, Layer
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
@@ -28,6 +30,8 @@ class Linear(Layer, nn.Linear):
         # TorchScript skips the inner `if`, and in `symbolic_trace` no attribute is ever `True`.
         if not is_scripting():  # noqa: SIM102
             if (self.is_plain or self.is_plain_for(input)) and input.is_nested is not True:
+                if is_dynamo_compiling() and isinstance(input, torch.Tensor):
+                    return product(input, self.weight.t(), self.bias)
                 return linear(input, self.weight, self.bias)
         return self.general_forward(input, self.weight, self.bias)
 

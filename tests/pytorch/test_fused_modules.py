@@ -1,6 +1,7 @@
 """`convert` on MLPs, and on a language model's loss."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -276,6 +277,70 @@ def test_the_compiler_takes_a_fused_model_whole():
     with pytest.raises(Exception, match="Traced"):
         torch.compile(model, backend=backend, fullgraph=True)(tokens, labels=tokens)
     assert "linear_cross_entropy" in graphs[0] and "gelu(" not in graphs[0]
+
+
+def compiled_graph(module, x):
+    """The operators that `torch.compile` finds with no gradients, and its result."""
+    targets = []
+
+    def backend(graph, _):
+        targets[:] = [str(node.target) for node in graph.graph.nodes if "call" in node.op]
+        return graph
+
+    with torch.no_grad():
+        result = torch.compile(module, backend=backend, fullgraph=True)(x)
+    return [name.split(".")[1] for name in targets if name.startswith("bwkernels.")], result
+
+
+def with_biases(module):
+    for layer in (module.a, module.b, module.out):
+        layer.bias = nn.Parameter(torch.randn_like(layer.weight[:, 0]))
+    return module
+
+
+@hopper
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda device: with_biases(own("swiglu", device)),
+        lambda device: language_model("gpt2", device).transformer.h[0].mlp,
+        *(wide(functools.partial(own, x)) for x in ("up first", "gate first", "gate last")),
+    ],
+)
+def test_compiled_inference_gives_the_eager_bits(target, fresh_compiler, make):
+    module, x = make(target.device).eval(), torch.randn(8, H).to(target.device, torch.bfloat16)
+    bwkernels.convert(module)
+    operators, result = compiled_graph(module, x)
+    assert operators == ["fused_gemm", "gemm"]
+    with torch.no_grad():
+        target.check_equal(result, module(x))
+
+
+@pytest.mark.parametrize(
+    ("change", "products"),
+    [
+        (lambda m: m._modules.update(act=nn.SiLU(inplace=True)), 3),
+        (lambda m: setattr(m, "b", nn.Sequential(m.b)), 3),
+        (lambda m: setattr(m, "b", bwkernels.replace_linears(with_biases(own()).b)), 3),
+        (lambda m: setattr(m, "scale", 2.0), 3),
+        (lambda m: setattr(m.a, "forward", lambda x: x.repeat(1, 2)), 2),
+    ],
+)
+def test_a_compiled_mlp_follows_a_later_change(fresh_compiler, change, products):
+    module = own()
+    bwkernels.convert(module)
+    assert compiled_graph(module, rows())[0] == ["fused_gemm", "gemm"]
+    change(module)
+    assert compiled_graph(module, rows())[0] == ["gemm"] * products
+
+
+def test_compiled_inference_reads_few_of_our_globals(fresh_compiler):
+    """Each becomes a guard, which every step of a decoding loop checks."""
+    model = nn.Sequential(own(), own().a)
+    bwkernels.convert(model)
+    with torch.no_grad():
+        found = torch._dynamo.explain(model)(rows())
+    assert 0 < sum("bwkernels_dot" in guard.name for guard in found.out_guards) < 70
 
 
 @pytest.mark.wide

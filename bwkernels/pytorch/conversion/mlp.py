@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from bwkernels import torch_private
 from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.request import Request
+from bwkernels.pytorch import compiled
 from bwkernels.pytorch.conversion import classes, obstacles, quantized_shortcut
 from bwkernels.pytorch.conversion.kind import Converted, Outcome, StandIn
 from bwkernels.pytorch.conversion.layer import Layer, may_be_bypassed
@@ -39,13 +41,13 @@ class FusedMlp(Converted):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fusion = self.fusion_of_bwkernels
-        if fusion is None or kwargs or len(args) != 1 or not _still_holds(self, fusion, args[0]):
+        if fusion is None or kwargs or len(args) != 1:
             return super().forward(*args, **kwargs)
-        form, down = fusion.form, fusion.down
-        if down.is_plain or (y := _quantized_product(fusion, args[0])) is None:
-            parameters = [x for layer in (*fusion.ups, down) for x in layer.weight_and_bias()]
-            limits = down.use_2cta, down.batch_invariant, down.max_sms
-            y = _product(form.activation, form.gate_is_last, args[0], parameters, *limits)
+        x, form = args[0], fusion.form
+        if not is_dynamo_compiling() or (y := _compiled_inference(self, fusion, x)) is None:
+            if not _still_holds(self, fusion, x):
+                return super().forward(x)
+            y = _fused_product(fusion, x)
         return y if form.dropout is None else getattr(self, form.dropout)(y)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -86,6 +88,51 @@ class _Products:
         if self.activations is not None:
             return quantizing_mlp(x, parameters, self.activation, self.activations, limits)
         return _product(self.activation, self.gate_is_last, x, parameters, **limits)
+
+
+def _fused_product(fusion: _Fusion, x: Tensor) -> Tensor:
+    form, down = fusion.form, fusion.down
+    if not down.is_plain and (y := _quantized_product(fusion, x)) is not None:
+        return y
+    parameters = [each for layer in (*fusion.ups, down) for each in layer.weight_and_bias()]
+    limits = down.use_2cta, down.batch_invariant, down.max_sms
+    return _product(form.activation, form.gate_is_last, x, parameters, *limits)
+
+
+def _compiled_inference(module: nn.Module, fusion: _Fusion, x: Any) -> Tensor | None:
+    """The result by the short way, if the layers are plain and no gradient is wanted.
+
+    It takes the layers by name. To compare them with those that were fused would cost a slow guard
+    for each, and any plain layer will do.
+    """
+    form = fusion.form
+    if torch.is_grad_enabled() or form.gate_is_last or torch_private.is_any_autocast_enabled():
+        return None
+    if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "placements"):
+        return None
+    layers: list[Any] = []
+    for name in (*form.ups, form.down):
+        layer = getattr(module, name)
+        if not isinstance(layer, Layer) or not layer.is_plain or obstacles.is_hooked(layer):
+            return None
+        b = layer.weight.t() if isinstance(layer, nn.Linear) else layer.weight
+        layers.append((b, layer.bias))
+    *ups, down = layers
+    if (ups[0][1] is None) != (ups[-1][1] is None) or not _has_same_others(module, fusion):
+        return None
+    return compiled.mlp(x, ups, down, form.activation)
+
+
+def _has_same_others(module: nn.Module, fusion: _Fusion) -> bool:
+    """Whether all children but the layers are still those that were fused, and have no hooks."""
+    children = torch_private.children_of(module)
+    places = [place for place, child in enumerate(children) if not isinstance(child, Layer)]
+    if not len(children) == len(fusion.children) == len(places) + len(fusion.form.ups) + 1:
+        return False
+    for place in places:
+        if children[place] is not fusion.children[place]:
+            return False
+    return not any(obstacles.is_hooked(other) for other in fusion.others)
 
 
 def _quantized_product(fusion: _Fusion, x: Tensor) -> Tensor | None:
