@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import copy
+import dataclasses
 import functools
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -14,19 +16,21 @@ from typing import Any
 
 import torch
 
-from bwkernels import gemm, replace_linears
+from bwkernels import explain, gemm, replace_linears
 from bwkernels.bench import experiment
 from bwkernels.bench.accuracy import Reference
-from bwkernels.bench.measure import Bench
+from bwkernels.bench.measure import Bench, current_gpu
 from bwkernels.bench.precompile import Job
 from bwkernels.bench.report import table
 from bwkernels.bench.shapes import Shape
 from bwkernels.bench.timing import shuffled_rounds
 from bwkernels.bench.variants import Variant
+from bwkernels.gemm.choose import heuristics
 
 # Small, so that the GPU keeps up and the host never waits for room in the launch queue.
 SHAPES = (Shape(256, 256, 256), Shape(16, 4096, 4096))
 _CALLS, _ROUNDS = 200, 25
+_NEW_ROWS = range(16, 1025, 8), range(1032, 8193, 8)  # One choice serves eight values of M.
 # Layers in one call. Several share what `torch.compile` or a backward pass costs only once.
 _DEPTHS = (1, 4)
 # The ways in which a model calls a layer: what surrounds the call, and the parameters' dtype.
@@ -122,6 +126,19 @@ def _new_shape_seconds(device: torch.device) -> float:
     return statistics.median(times)
 
 
+def _choice_seconds(rows: range) -> float:
+    """The median time to choose a kernel for an M that no earlier choice serves."""
+    a, b = Shape(8, 6144, 4096).operands(torch.bfloat16, "meta")
+    problem, card, request = explain(a, b, current_gpu().arch)._question
+    times = []
+    for m in random.Random(0).sample(rows, len(rows)):
+        new = dataclasses.replace(problem, m=m)
+        start = time.perf_counter()
+        heuristics.choose(new, card, request)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def _first_calls() -> dict[str, float]:
     answer = subprocess.run([sys.executable, "-c", _FIRST_CALLS], capture_output=True, text=True)
     if answer.returncode:
@@ -136,6 +153,9 @@ def run(bench: Bench, arguments: argparse.Namespace) -> int:
         print(f"\nFor each Linear(1024, 1024) with a bias, on 16 rows, {depth} in a call:\n")
         print(table([_layer_line(way, depth, bench.device) for way in _WAYS]), flush=True)
     print(f"\nA call with a new M takes {_new_shape_seconds(bench.device) * 1e6:.0f} µs.")
+    for rows in _NEW_ROWS:
+        seconds = _choice_seconds(rows)
+        print(f"Choosing for an M from {rows[0]} to {rows[-1]} takes {seconds * 1e6:.0f} µs.")
     print("\nThe first time in a new process, with CUDA started and the kernel on disk:\n")
     print(table([{"Step": step, "ms": f"{s * 1e3:.0f}"} for step, s in _first_calls().items()]))
     return 0

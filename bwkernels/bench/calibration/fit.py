@@ -15,7 +15,7 @@ import dataclasses
 import numpy as np
 
 from bwkernels.bench.calibration.samples import Samples
-from bwkernels.gemm.choose.cost.figures import HOPPER, Figures, bounds, figures_of
+from bwkernels.gemm.choose.cost.figures import HOPPER, QUICK_ORDER, Figures, bounds, figures_of
 from bwkernels.gemm.choose.table import Column
 
 _NEAR = 0.08  # A config that loses by this share has 1/e of a winner's say.
@@ -70,8 +70,8 @@ HOPPER_GUESS = Figures(
     cluster=0.1,
     first_draw=0.5,
     last_store=30e3,
-    blend=8,
-    sm_blend=12,
+    blend=QUICK_ORDER,
+    sm_blend=QUICK_ORDER,
 )
 
 
@@ -82,19 +82,20 @@ def starting_point(arch: str) -> Figures:
 
 
 def fit(samples: Samples, start: Figures) -> Figures:
-    """The constants that suit the samples best, to three digits."""
+    """The constants that suit the samples best, to three digits. The norms' orders stay."""
     from scipy.optimize import least_squares
 
-    names, origin = list(vars(start)), np.log(dataclasses.astuple(start))
+    names = [name for name in vars(start) if not name.endswith("blend")]
+    origin = np.log([getattr(start, name) for name in names])
     say = np.exp(-samples.losses / _NEAR) + _LEAST_SAY
     say /= samples.spread(samples.total(say))
     weights = np.sqrt(say)
 
-    def figures_at(point: Column) -> Figures:
-        return Figures(*np.exp(point).tolist())
+    def figures_of_values(values: list[float]) -> Figures:
+        return dataclasses.replace(start, **dict(zip(names, values, strict=True)))
 
     def residuals(point: Column) -> Column:
-        predicted = samples.predicted(figures_at(point))
+        predicted = samples.predicted(figures_of_values(np.exp(point).tolist()))
         errors = np.log(predicted / samples.measured)
         errors -= _COMMON_SHARE * samples.spread(samples.total(say * errors))
         regrets = np.sqrt(_soft_regrets(samples, predicted) + _LEAST_REGRET)
@@ -107,7 +108,7 @@ def fit(samples: Samples, start: Figures) -> Figures:
     found = least_squares(
         residuals, np.clip(origin, *limits), bounds=limits, ftol=1e-6, max_nfev=_MOST_STEPS
     )
-    return Figures(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+    return figures_of_values([float(f"{value:.3g}") for value in np.exp(found.x)])
 
 
 def _soft_regrets(samples: Samples, predicted: Column) -> Column:

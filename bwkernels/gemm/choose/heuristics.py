@@ -117,7 +117,8 @@ def _demands(problem: Problem, device: Device, request: Request) -> Demands:
     )
 
 
-@functools.lru_cache(maxsize=4096)  # A server's M changes at every step, but its extents recur.
+# A server's M changes at every step, but its extents recur: some 2,000 for each shape of weight.
+@functools.lru_cache(maxsize=2**15)
 def _best(extents: Extents, demands: Demands, device: Device, figures: Figures | None) -> Choice:
     ranking = _ranker(demands, device, figures).rank(extents)
     times, table = ranking.microseconds, ranking.ranker.table

@@ -6,7 +6,7 @@ each GPC a run of neighbouring tiles.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Order(NamedTuple):
     """In each order, the share of a GPC's loads of A, and of B, that are distinct."""
 
     for_l2: Column
-    for_gpcs: Column
+    for_gpcs: Any  # It is None if that order was ruled out.
 
 
 class Swizzle(NamedTuple):
@@ -49,17 +49,19 @@ class Sharing:
         self._first_grid = np.concatenate(first_grids).astype(float)
         self._distinct = np.concatenate(distinct, axis=1)
 
-    def order(self, parts: Partition, run: Column) -> Order:
+    def order(self, parts: Partition, run: Column, by_gpc: bool = True) -> Order:
         """`run` is the number of clusters in the fullest GPC."""
         # In L2's order, a GPC has tiles from anywhere in the wave, which share rows only by chance.
         rows = np.sqrt(parts.clusters * self._flatness)
         rows = np.minimum(np.maximum(rows, parts.clusters / parts.tiles_n), parts.tiles_m)
         lines = np.array((rows, parts.clusters / rows))
-        fits = (parts.tiles <= self._most).astype(float)
-        first = self._first_grid.take((self._first_at + parts.tiles_m * fits).astype(int))
-        place = (self._distinct_at + first + parts.tiles_n * fits).astype(int)
-        distinct = self._distinct.take(place, axis=1)
-        return Order(lines / (lines + (run - 1.0)), distinct / run)
+        for_l2 = lines / (lines + (run - 1.0))
+        return Order(for_l2, self._distinct_in_run(parts) / run if by_gpc else None)
+
+    def _distinct_in_run(self, parts: Partition) -> Column:
+        first = self._first_grid.take((self._first_at + parts.tiles_m).astype(int), mode="clip")
+        grid = np.where(parts.tiles <= self._most, first + parts.tiles_n, 0.0)
+        return self._distinct.take((self._distinct_at + grid).astype(int), axis=1)
 
 
 def for_l2(

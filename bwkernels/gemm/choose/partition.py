@@ -34,12 +34,13 @@ def partition(table: Table, problem: Extents, room: gpcs.Room | int) -> Partitio
     else:
         clusters = room.resident
     sides = table.sides(problem) / table.cluster_tile
-    tiles_m, tiles_n = np.ceil(sides)
-    tiles = tiles_m * tiles_n * float(problem.batch_count)
+    counts = np.ceil(sides)
     if problem.groups:
-        padded = np.maximum(sides + table.padding, 1)
-        tiles_m, tiles_n = np.where(table.is_ragged, padded, np.ceil(sides))
-        tiles = np.ceil(tiles_m * tiles_n * problem.batch_count)
+        counts = np.where(table.is_ragged, np.maximum(sides + table.padding, 1), counts)
+    tiles_m, tiles_n = counts[0], counts[1]  # Unpacking an array would take a microsecond.
+    tiles = tiles_m * tiles_n
+    if problem.batch_count > 1 or problem.groups:
+        tiles = np.ceil(tiles * problem.batch_count)
     k_blocks = np.ceil(problem.k / table.cluster_depth)
     busy, whole_tiles, share = tiles, tiles, k_blocks
     if table.has_stream_k:

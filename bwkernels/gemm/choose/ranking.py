@@ -13,7 +13,7 @@ from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
-from bwkernels.gemm.choose.table import Column, Extents, Table
+from bwkernels.gemm.choose.table import KEPT_SIZES, Column, Extents, Table
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
@@ -61,30 +61,41 @@ class Ranker:
         by_gpc = self._room.resident if gpc_order is None else np.inf
         usual = np.full(len(gpc_rows), 0 if gpc_order else np.inf)
         self._most_tiles = np.array([usual, *[np.where(gpc_rows, by_gpc, 0)] * 2])
+        self._largest_by_gpc = float((self._most_tiles[-1] * table.cluster_area).max())
         has_both = table.dynamic.any() and not table.dynamic.all()
+        self._fit_to_tiles = functools.lru_cache(KEPT_SIZES)(self._fit_to_tiles_anew)
         self._margin = _FIXED_SCHEDULE_MARGIN * ~table.dynamic if has_both else None
 
     def resident(self, row: int) -> int:
         """The most clusters of a row's kernel that may run at once."""
         return int(self._room.resident.item(row))
 
-    def workload(self, problem: Extents) -> tuple[Partition, model.Load, Order]:
+    def workload(
+        self, problem: Extents, by_gpc: bool = True
+    ) -> tuple[Partition, model.Load, Order]:
         """What the problem asks of each row, whatever the constants are."""
         table, room = self.table, self._room
         parts = partition(table, problem, room)
         run = gpcs.clusters_in_one(room, parts.clusters)
         load = model.load_of(table, problem, parts, self.device, room, run)
-        return parts, load, self._sharing.order(parts, run)
+        return parts, load, self._sharing.order(parts, run, by_gpc)
 
     def rank(self, problem: Extents) -> "Ranking":
-        parts, load, order = self.workload(problem)
-        times = model.microseconds(self._figures, self._costs, load, order, CHAINED)
+        by_gpc = problem.m * problem.n * problem.batch_count <= self._largest_by_gpc
+        parts, load, order = self.workload(problem, by_gpc)
+        block, most_tiles = self._fit_to_tiles(self.table.within_tiles(problem))
+        times = model.microseconds(self._figures, self._costs, load, order, CHAINED, block)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
             margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.
             times[0] += margin * np.maximum(times[0] - _FIXED_SCHEDULE_FREE, 0.0)
-        is_too_wide = load.real_rows[1] <= self.table.narrower_share
-        np.putmask(times, (parts.tiles > self._most_tiles) | is_too_wide, np.inf)
+        np.putmask(times, parts.tiles > most_tiles[: len(times)], np.inf)
         return Ranking(self, problem, parts, times)
+
+    def _fit_to_tiles_anew(self, problem: Extents) -> tuple[model.Block, Column]:
+        """The times of a K block, and `_most_tiles` less the rows that are needlessly wide."""
+        real_rows = self.table.real_rows(problem)
+        most_tiles = np.where(real_rows[1] <= self.table.narrower_share, 0, self._most_tiles)
+        return model.block_of(self._figures, self._costs, real_rows), most_tiles
 
 
 class Ranking(NamedTuple):
@@ -93,13 +104,15 @@ class Ranking(NamedTuple):
     ranker: Ranker
     problem: Extents
     parts: Partition
-    microseconds: Column  # By launch and row. It is infinite for what is not to be chosen.
+    # By launch and row. It is infinite for what is not to be chosen, and leaves out the launches
+    # by GPC if no row can take them.
+    microseconds: Column
 
     def in_order(self) -> list[int]:
         """The indices of all that could be chosen, the best first: one for each row and order."""
         times = self.microseconds.copy()
-        by_gpc = times[Launch.FOR_GPCS :]
-        by_gpc[1 - by_gpc.argmin(axis=0), np.arange(times.shape[1])] = np.inf
+        if len(by_gpc := times[Launch.FOR_GPCS :]):
+            by_gpc[1 - by_gpc.argmin(axis=0), np.arange(times.shape[1])] = np.inf
         return np.argsort(times, axis=None, kind="stable")[: np.isfinite(times).sum()].tolist()
 
     def choice(self, index: int, fixed: GemmConfig) -> Choice:

@@ -23,6 +23,8 @@ from bwkernels.gemm.spec.layout import round_up
 
 Column = npt.NDArray[Any]
 
+KEPT_SIZES = 64  # Of problems within one tile. So many values of M are.
+
 
 class Extents(NamedTuple):
     """All that the ranking knows of a problem, beyond the types that its table is for."""
@@ -68,6 +70,8 @@ class Table:
         self.width, self.cluster_size = self.traits.width, self.traits.cluster_size
         self.cluster_tile = columns(lambda spec, width: spec.cluster_tile(width))
         self.cluster_height, self.cluster_width = self.cluster_tile
+        self._longest_side = int(self.cluster_tile.max())
+        self.real_rows = functools.lru_cache(KEPT_SIZES)(self._real_rows)
         self.cluster_area = self.cluster_height * self.cluster_width
         self.flatness = self.cluster_width / self.cluster_height
         self.cluster_depth = column(lambda spec: float(spec.tile[2] * spec.split_k))
@@ -94,6 +98,14 @@ class Table:
     def sides(self, problem: Extents) -> Column:
         """M and N as each row's MMA sees them."""
         return np.array((problem.m, problem.n), float).take(self._side_index)
+
+    def within_tiles(self, problem: Extents) -> Extents:
+        """The problem cut down to the largest tile, which leaves it the same `real_rows`."""
+        return Extents(min(problem.m, self._longest_side), min(problem.n, self._longest_side), 1, 1)
+
+    def _real_rows(self, problem: Extents) -> Column:
+        """For A and for B, the share of a tile's rows that lie inside the operand."""
+        return np.minimum(self.sides(problem) / self.cluster_tile, 1.0)
 
 
 def table_for(demands: Demands) -> Table:

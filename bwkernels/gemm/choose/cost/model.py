@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bwkernels.gemm.choose.cost.figures import Figures
+from bwkernels.gemm.choose.cost.figures import QUICK_ORDER, Figures
 from bwkernels.gemm.choose.cost.kernel import Costs
 from bwkernels.gemm.choose.gpcs import Room
 from bwkernels.gemm.choose.order import Order
@@ -42,37 +42,73 @@ class Load(NamedTuple):
     writes: Any  # and that the result takes.
 
 
-def microseconds(figures: Figures, costs: Costs, load: Load, order: Order, chained: Any) -> Column:
-    """Each row's time for each `Launch`.
+class Block(NamedTuple):
+    """The times of one K block. They depend on a problem only if it is smaller than a tile."""
 
-    `chained` is the share of calls that directly follow another of our kernels.
+    one_sm: Column
+    power: Column
+    repeats: Column  # On the link to L2, even if other SMs ask for the same lines.
+    distinct: Column  # For A and for B, the further time on that link if none does.
+
+
+def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
+    loads = costs.loads * real_rows
+    feed, power, repeats = loads[:3].sum(axis=1)
+    one_sm = _root(costs.block_limits + _raised(feed, figures.sm_blend), figures.sm_blend)
+    return Block(one_sm, costs.power + power, repeats, loads[3])
+
+
+def microseconds(
+    figures: Figures,
+    costs: Costs,
+    load: Load,
+    order: Order,
+    chained: Any,
+    block: Block | None = None,
+) -> Column:
+    """Each row's time for each `Launch`, or only for the first if `order` rules the others out.
+
+    `chained` is the share of calls that directly follow another of our kernels. A caller that has
+    kept the load's `block` may pass it.
     """
-    loads = costs.loads * load.real_rows
-    sums = loads[:, 0] + loads[:, 1]
-    feed, power_of_loads, repeats, l2 = sums[0], sums[1], sums[2], loads[3]
-    block = (costs.block_limits + feed**figures.sm_blend) ** (1 / figures.sm_blend)
-    one_sm = load.blocks * block + load.changes * costs.tile
-    power = load.mean_blocks * (costs.power + power_of_loads)
-    memory = load.reads * costs.memory + figures.writes * load.writes
-    limits = one_sm**figures.blend + power**figures.blend + memory**figures.blend
-    ends = costs.once if load.streams is None else costs.once + costs.stream * load.streams
-
-    def total(link: Column) -> Column:
-        link = (link[0] + link[1] + repeats) * load.gpc_blocks
-        return (limits + link**figures.blend) ** (1 / figures.blend) + ends
-
-    usual, by_gpc = total(l2 * order.for_l2 * figures.chance), total(l2 * order.for_gpcs)
-    # A launch that starts early finds SMs wherever they fall free, and so loses the GPCs' order.
-    early = (usual - figures.crowded * load.leaves_room) * chained
+    block = block or block_of(figures, costs, load.real_rows)
+    loops = _main_loop(figures, costs, load, order, block)
     spaced = 1 - chained
     start = spaced * figures.start + chained * (figures.chained_start + figures.crowded)
-    return np.array(
-        (
-            usual * spaced + early + (start + spaced * figures.dependent),
-            by_gpc + (start + chained * figures.late_start),
-            by_gpc * spaced + early + start,
-        )
-    )
+    ends = costs.once + start
+    if load.streams is not None:
+        ends += costs.stream * load.streams
+    early = loops[0] + ends - load.leaves_room * (chained * figures.crowded)
+    times = [early + spaced * figures.dependent]
+    if order.for_gpcs is not None:
+        times.append(loops[1] + ends + chained * figures.late_start)
+        # A launch that starts early finds SMs wherever they fall free, and so loses that order.
+        times.append(early + (loops[1] - loops[0]) * spaced)
+    return np.array(times)
+
+
+def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: Block) -> Column:
+    """Its time in each order."""
+    by_chance = block.distinct * order.for_l2
+    limits = [
+        load.blocks * block.one_sm + load.changes * costs.tile,
+        load.mean_blocks * block.power,
+        load.reads * costs.memory + figures.writes * load.writes,
+        ((by_chance[0] + by_chance[1]) * figures.chance + block.repeats) * load.gpc_blocks,
+    ]
+    if order.for_gpcs is not None:
+        by_design = block.distinct * order.for_gpcs
+        limits.append((by_design[0] + by_design[1] + block.repeats) * load.gpc_blocks)
+    raised = _raised(np.array(limits), figures.blend)
+    return _root(raised[0] + raised[1] + raised[2] + raised[3:], figures.blend)
+
+
+def _raised(x: Column, order: float) -> Column:
+    return np.square(np.square(np.square(x))) if order == QUICK_ORDER else x**order
+
+
+def _root(x: Column, order: float) -> Column:
+    return np.sqrt(np.sqrt(np.sqrt(x))) if order == QUICK_ORDER else x ** (1 / order)
 
 
 def load_of(
@@ -84,28 +120,26 @@ def load_of(
     if table.has_stream_k:
         streams = parts.whole_tiles < parts.tiles
         blocks, changes = blocks + streams * parts.share, changes + streams
-    sides, per_byte = table.sides(problem), problem.batch_count / device.bandwidth * 1e6
+    per_byte = problem.batch_count / device.bandwidth * 1e6
     return Load(
         blocks,
         changes,
         parts.k_blocks * parts.tiles * room.gpu_share,
         blocks * run * room.gpc_share,
-        np.minimum(sides / table.cluster_tile, 1.0),
+        table.real_rows(table.within_tiles(problem)),
         parts.clusters <= room.half,
         streams,
-        per_byte * _read_bytes(table, problem, parts, device, sides),
+        per_byte * _read_bytes(table, problem, parts, device),
         per_byte * problem.m * problem.n * table.result_element_bytes,
     )
 
 
-def _read_bytes(
-    table: Table, problem: Extents, parts: Partition, device: Device, sides: Column
-) -> Any:
+def _read_bytes(table: Table, problem: Extents, parts: Partition, device: Device) -> Any:
     """Each wave loads its rows of A and of B anew, unless a whole operand stays in L2."""
     a_size, b_size = table.element_bytes
     a, b = problem.m * problem.k * a_size, problem.n * problem.k * b_size
     if min(a, b) <= device.l2_bytes / 4:
         return a + b
     # A wave covers a square of the result, and finds about half of its rows left in L2.
-    span = np.sqrt(parts.clusters * table.cluster_area) * 2
-    return a * np.maximum(problem.n / span, 1.0) + b * np.maximum(problem.m / span, 1.0)
+    span = np.sqrt(parts.clusters * table.cluster_area)
+    return (a * np.maximum(problem.n / 2, span) + b * np.maximum(problem.m / 2, span)) / span
