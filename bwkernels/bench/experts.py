@@ -18,11 +18,13 @@ from torch import Tensor
 import bwkernels
 from bwkernels.bench import timing
 from bwkernels.bench.layers import COMPILED, EAGER, OURS, QUACK, Forward
+from bwkernels.bench.precisions import LOW_PRECISIONS, twin_of, twinned
 
 SONIC = "SonicMoE"
 GROUPED, MOE = KINDS = "grouped_mm", "moe"
 UNIFORM, SKEWED = ROUTINGS = "uniform", "skewed"
 FEWEST_TOKENS_IN_TRAINING = 4096
+FORMATS = ("fp8_block", *(name for name in LOW_PRECISIONS if name.endswith("_weights")))
 
 _SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k")
 _MOST_ROUTINGS = 32
@@ -41,6 +43,7 @@ class Experts:
     experts: int
     top_k: int
     backward: bool = False
+    format: str | None = None  # One of `FORMATS`. PyTorch then gets the same values in 16 bits.
 
     def __str__(self) -> str:
         return f"{self.kind}, {self.routing}, {self.name}, {self.tokens} tokens"
@@ -50,6 +53,12 @@ class Experts:
         matrices = 3 if self.kind == MOE else 2
         passes = 3 if self.backward else 1
         return 2 * self.tokens * self.top_k * self.hidden * self.intermediate * matrices * passes
+
+    @property
+    def activations(self) -> str | None:
+        """The format to which our side quantizes its input, within the time that is measured."""
+        kind = self.format and LOW_PRECISIONS[self.format].a
+        return kind if isinstance(kind, str) else None
 
     def index(self, seed: int) -> Tensor:
         """Each token's experts, on the CPU. If skewed, `top_k` experts get half of all rows."""
@@ -63,7 +72,8 @@ class Experts:
 
     def weight_bytes(self, dtype: torch.dtype, seed: int) -> int:
         """The size of the weights that this routing uses."""
-        each = (3 if self.kind == MOE else 2) * self.hidden * self.intermediate * dtype.itemsize
+        size = LOW_PRECISIONS[self.format].sizes[1] if self.format else dtype.itemsize
+        each = int((3 if self.kind == MOE else 2) * self.hidden * self.intermediate * size)
         return each * int(self.index(seed).flatten().bincount().count_nonzero())
 
     def seeds(self, dtype: torch.dtype, l2_bytes: int) -> range:
@@ -86,14 +96,18 @@ class Experts:
         def normal(*shape: int, scale: float = 1.0) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device).normal_(std=scale)
 
+        def weight(n: int, k: int) -> Any:
+            plain = normal(self.experts, n, k, scale=k**-0.5).requires_grad_(self.backward)
+            return twinned(plain, str(LOW_PRECISIONS[self.format].b)) if self.format else plain
+
         tokens, hidden, inner = self.tokens, self.hidden, self.intermediate
-        gate_up = normal(self.experts, 2 * inner, hidden, scale=hidden**-0.5)
+        gate_up, routing = weight(2 * inner, hidden), self._routing(seed, device)
         if self.kind == GROUPED:
-            return normal(tokens * self.top_k, hidden), gate_up.mT, *self._routing(seed, device)
-        down = normal(self.experts, hidden, inner, scale=inner**-0.5)
-        leaves = normal(tokens, hidden), gate_up, down, normal(tokens, self.top_k).softmax(1)
-        rest = normal(tokens, hidden), *self._routing(seed, device)
-        return *(leaf.requires_grad_(self.backward) for leaf in leaves), *rest
+            return normal(tokens * self.top_k, hidden), gate_up, *routing
+        x, shares = normal(tokens, hidden), normal(tokens, self.top_k).softmax(1)
+        for leaf in (x, shares):
+            leaf.requires_grad_(self.backward)
+        return x, gate_up, weight(hidden, inner), shares, normal(tokens, hidden), *routing
 
     def _routing(self, seed: int, device: torch.device | str) -> tuple[Tensor, ...]:
         """The index; or for a product, the groups' ends, and the same after a 0 for QuACK."""
@@ -116,7 +130,12 @@ class Experts:
     def forward_of(self, library: str) -> Forward:
         if library == COMPILED:
             return torch.compile(self.forward_of(EAGER), dynamic=False, fullgraph=True)
-        return (_PRODUCTS if self.kind == GROUPED else _LAYERS)[library]
+        forward = (_PRODUCTS if self.kind == GROUPED else _LAYERS)[library]
+        if library == EAGER and self.format:
+            return lambda *inputs: forward(*map(_plain, inputs))
+        if activations := self.activations:
+            return lambda x, *rest: forward(bwkernels.quantize(x, activations), *rest)
+        return forward
 
 
 def suite() -> list[Experts]:
@@ -130,6 +149,10 @@ def suite() -> list[Experts]:
             sizes = tokens, hidden, inner, experts, top_k
             layers += [Experts(kind, routing, name, *sizes, backward) for routing in ROUTINGS]
     return layers
+
+
+def _plain(operand: Any) -> Tensor:
+    return twin_of(operand) if isinstance(operand, bwkernels.QuantizedTensor) else operand
 
 
 def _eager_moe(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -175,14 +198,14 @@ def sonic_untuned() -> Iterator[None]:
         yield
 
 
-def _quack_product(a: Tensor, b: Tensor, ends: Tensor, bounds: Tensor) -> Tensor:
+def _quack_product(a: Tensor, weight: Tensor, ends: Tensor, bounds: Tensor) -> Tensor:
     gemm = importlib.import_module("quack.gemm_interface").gemm
-    return gemm(a, b, cu_seqlens_m=bounds, tuned=False)
+    return gemm(a, weight.mT, cu_seqlens_m=bounds, tuned=False)
 
 
 _PRODUCTS: dict[str, Forward] = {
-    EAGER: lambda a, b, ends, _: F.grouped_mm(a, b, offs=ends),
-    OURS: lambda a, b, ends, _: bwkernels.grouped_mm(a, b, offs=ends),
+    EAGER: lambda a, weight, ends, _: F.grouped_mm(a, weight.mT, offs=ends),
+    OURS: lambda a, weight, ends, _: bwkernels.grouped_mm(a, weight.mT, offs=ends),
     QUACK: _quack_product,
 }
 _LAYERS: dict[str, Forward] = {EAGER: _eager_moe, OURS: bwkernels.moe, SONIC: _sonic_moe}

@@ -27,6 +27,7 @@ Step = Callable[[], Sequence[Tensor]]
 Subject = Layer | Experts
 
 _TOLERANCE = 0.02  # Of each result's norm. Eager bfloat16 itself is about 0.005 from the truth.
+_FP8_TOLERANCE = 0.08  # Each rounding of the activations to fp8 is about 0.03 from the truth.
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 5
 
@@ -47,9 +48,15 @@ def kernels_of(layers: Iterable[Subject], dtype: torch.dtype, card: Device) -> s
     return recipes
 
 
-def agrees(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def tolerance_of(layer: Subject) -> float:
+    return _FP8_TOLERANCE if isinstance(layer, Experts) and layer.activations else _TOLERANCE
+
+
+def agrees(
+    results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _TOLERANCE
+) -> bool:
     return all(
-        bool((result.float() - truth).norm() <= _TOLERANCE * truth.float().norm())
+        bool((result.float() - truth).norm() <= tolerance * truth.float().norm())
         for result, truth in zip(results, expected, strict=True)
     )
 
@@ -68,9 +75,8 @@ def measure(
         own = [joined(each, 1) for each in sets] if joins else sets
         step = functools.partial(_step, layer, layer.forward_of(name), own)
         try:
-            is_right = agrees(
-                step(0), joined(expected, 2) if joins and layer.backward else expected
-            )
+            truth = joined(expected, 2) if joins and layer.backward else expected
+            is_right = agrees(step(0), truth, tolerance_of(layer))
         except Exception as error:  # Each library fails with exceptions of its own.
             say(f"{name} fails on {layer}: {error}")
             entries[name] = Entry(FAILED)

@@ -16,6 +16,7 @@ import bwkernels
 from bwkernels.bench import timing
 
 EAGER, OURS, COMPILED, QUACK = "eager", "bwkernels", "torch.compile", "QuACK"
+LIGER = "Liger"
 
 Forward = Callable[..., Tensor]
 
@@ -101,6 +102,16 @@ def _quack_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return module.chunked_linear_cross_entropy(x, weight, target, tuned=False)
 
 
+def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    swiglu = importlib.import_module("liger_kernel.transformers.functional").liger_swiglu
+    return F.linear(swiglu(F.linear(x, gate), F.linear(x, up)), down)
+
+
+def _liger_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    module = importlib.import_module("liger_kernel.transformers.functional")
+    return module.liger_fused_linear_cross_entropy(x, weight, target)
+
+
 def joined(tensors: tuple[Tensor, ...], first: int) -> tuple[Tensor, ...]:
     """The tensors, with those at `first` and after it made one."""
     pair = torch.cat([tensor.detach() for tensor in tensors[first : first + 2]])
@@ -131,9 +142,15 @@ def _our_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return bwkernels.mlp(x, (gate, up), down)
 
 
-_MLPS: dict[str, Forward] = {EAGER: _eager_mlp, OURS: _our_mlp, QUACK: _quack_mlp}
+_MLPS: dict[str, Forward] = {
+    EAGER: _eager_mlp,
+    OURS: _our_mlp,
+    QUACK: _quack_mlp,
+    LIGER: _liger_mlp,
+}
 _LOSSES: dict[str, Forward] = {
     EAGER: _eager_loss,
     OURS: bwkernels.linear_cross_entropy,
     QUACK: _quack_loss,
+    LIGER: _liger_loss,
 }

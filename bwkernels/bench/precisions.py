@@ -87,8 +87,15 @@ class Precision:
             matmul.fp32_precision = before
 
 
+def twinned(weight: torch.Tensor, format: str) -> QuantizedTensor:
+    """Quantize a stack of weights. They are overwritten with the rounded values, as its twin."""
+    quantized = quantize(weight, format)
+    _twins[quantized] = weight.copy_(quantized.dequantize())
+    return quantized
+
+
 def twin_of(operand: QuantizedTensor) -> torch.Tensor:
-    """What `Precision.operands` has prepared of a quantized operand for other libraries."""
+    """What `Precision.operands` or `twinned` has made of an operand for other libraries."""
     return _twins[operand]
 
 

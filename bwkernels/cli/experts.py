@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,6 +12,7 @@ from bwkernels.bench import experts, experts_report, layers
 from bwkernels.bench.console import say
 from bwkernels.cli import layers as layer_sweep
 from bwkernels.cli import options
+from bwkernels.runtime.device import Device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.layers is not None or arguments.beside:
         raise ValueError("--experts has rivals of its own: leave out --layers and --beside")
     layer_sweep.check_flags(arguments, "--experts")
-    if arguments.dtype != torch.bfloat16:
-        raise ValueError("--experts takes only --dtype bf16, as PyTorch's grouped kernel does")
+    if arguments.dtype not in (torch.bfloat16, *experts.FORMATS):
+        raise ValueError(
+            "--experts takes only --dtype bf16, as PyTorch's grouped kernel does, or beside that "
+            f"one of {', '.join(experts.FORMATS)}"
+        )
     chosen, card = chosen_layers(arguments.experts), options.bench(arguments).card
+    if arguments.dtype in experts.FORMATS:
+        chosen = [dataclasses.replace(x, format=arguments.dtype, backward=False) for x in chosen]
+        return _race(dict.fromkeys(chosen, (layers.OURS,)), card, arguments)
     rivals = {experts.GROUPED: [layers.OURS], experts.MOE: [layers.OURS, layers.COMPILED]}
     with contextlib.ExitStack() as stack:
         for kind, name, package, adapt in (
@@ -42,14 +51,16 @@ def run(arguments: argparse.Namespace) -> int:
                     rivals[kind].append(name)
                 except Exception as error:  # Their imports compile and load native code.
                     say(f"Leaving out {name}, which does not import: {error}")
-        return layer_sweep.race(
-            {layer: rivals[layer.kind] for layer in chosen},
-            lambda results: experts_report.report(
-                results, arguments.dtype, card, arguments.markdown
-            ),
-            card,
-            arguments,
-        )
+        return _race({layer: rivals[layer.kind] for layer in chosen}, card, arguments)
+
+
+def _race(
+    entrants: Mapping[experts.Experts, Sequence[str]], card: Device, arguments: argparse.Namespace
+) -> int:
+    def report(results: experts_report.Results) -> str:
+        return experts_report.report(results, torch.bfloat16, card, arguments.markdown)
+
+    return layer_sweep.race(entrants, report, card, arguments)
 
 
 def chosen_layers(words: list[str]) -> list[experts.Experts]:

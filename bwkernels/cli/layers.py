@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from bwkernels.pytorch.warm_up import compile_all
 from bwkernels.runtime.device import Device
 
 _KINDS = ("mlp", "loss")
-_RIVALS = {"compile": layers.COMPILED, "quack": layers.QUACK}
+_RIVALS = {"compile": layers.COMPILED, "quack": layers.QUACK, "liger": layers.LIGER}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,8 @@ def race(
     arguments: argparse.Namespace,
 ) -> int:
     """Time each layer's libraries beside eager PyTorch, print the report, and give the status."""
-    results, dtype = dict[Any, dict[str, layer_race.Entry]](), arguments.dtype
+    results, named = dict[Any, dict[str, layer_race.Entry]](), arguments.dtype
+    dtype = torch.bfloat16 if isinstance(named, str) else named  # The layers know their formats.
     compile_all(layer_race.kernels_of(entrants, dtype, card), arguments.jobs)
     try:
         for layer, libraries in entrants.items():
@@ -60,7 +62,7 @@ def race(
             say(f"[{len(results)}/{len(entrants)}] {layer}: {speed}")
     finally:
         if results:  # An interrupted sweep shows what it has.
-            print(f"{card.name}, {str(dtype).removeprefix('torch.')}.", report(results), flush=True)
+            print(f"{card.name}, {str(named).removeprefix('torch.')}.", report(results), flush=True)
     return int(any(entries[layers.OURS].status != OK for entries in results.values()))
 
 
@@ -70,6 +72,8 @@ def _check(arguments: argparse.Namespace) -> None:
     check_flags(arguments, "--layers")
     if arguments.dtype not in (torch.bfloat16, torch.float16):
         raise ValueError("--layers takes --dtype bf16 or fp16")
+    if "liger" in arguments.beside and importlib.util.find_spec("liger_kernel") is None:
+        raise RuntimeError("--beside liger needs liger-kernel: install it")
 
 
 def check_flags(arguments: argparse.Namespace, chooser: str) -> None:

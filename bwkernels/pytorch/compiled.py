@@ -36,8 +36,9 @@ def mlp(x: Tensor, ups: Sequence[Layer], down: Layer, activation: str) -> Tensor
 @constant_while_compiling
 def _packed(activation: str, is_pair: bool, has_bias: bool) -> tuple[Any, Any]:
     """The first operator's arguments, with each tensor's place in `given` standing in for it."""
-    places: list[Any] = [0, 1, 2 if has_bias else None, 3, 4 if has_bias else None]
-    x, gate, bias, up, up_bias = places if is_pair else [*places[:3], None, None]
+    present = True, True, has_bias, is_pair, is_pair and has_bias
+    places: list[Any] = [place if is_there else None for place, is_there in enumerate(present)]
+    x, gate, bias, up, up_bias = places
     options = Options(1, 1, activation)
     tensors, *rest = Product(x, gate, addends_of(bias=bias), options, (), False, up, up_bias).pack()
     return tuple(tensors), tuple(rest)

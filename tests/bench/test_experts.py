@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import bwkernels
 from bwkernels import cli
 from bwkernels.bench import experts, experts_report, layer_race
 from bwkernels.bench.experts import GROUPED, MOE, SKEWED, SONIC, UNIFORM, Experts
@@ -35,6 +36,25 @@ def test_ours_agrees_with_eager_and_a_wrong_result_does_not(target, layer):
     if target.on_gpu:
         entries = layer_race.measure(layer, [OURS], torch.bfloat16, gpu(0), 0.01)
         assert all(entry.status == "ok" and entry.seconds > 0 for entry in entries.values())
+
+
+@pytest.mark.parametrize("target", [HOPPER], indirect=True)
+@pytest.mark.parametrize("format", ["int4_weights", wide("fp8_block")])
+def test_quantized_experts_race_their_own_values_in_bfloat16(target, format):
+    layer = Experts(MOE, SKEWED, "small", 4, 128, 128, 4, 2, format=format)
+    inputs = layer.inputs(torch.bfloat16, target.device)
+    assert all(isinstance(weight, bwkernels.QuantizedTensor) for weight in inputs[1:3])
+    ours = layer.step(layer.forward_of(OURS), *inputs)
+    if not target.precompiling:
+        eager = layer.step(layer.forward_of(EAGER), *inputs)
+        assert layer_race.agrees(ours, eager, layer_race.tolerance_of(layer))
+        assert not layer_race.agrees([ours[0] * 1.1], eager, layer_race.tolerance_of(layer))
+
+
+def test_the_floor_counts_the_bytes_of_the_format():
+    plain = of_suite(MOE, 1)
+    narrow = dataclasses.replace(plain, format="int4_weights")
+    assert plain.weight_bytes(torch.bfloat16, 0) == 4 * narrow.weight_bytes(torch.bfloat16, 0)
 
 
 def test_skewed_routing_gives_a_few_experts_half_of_the_rows():
