@@ -30,7 +30,7 @@ from bwkernels.gemm.choose import heuristics
 # Small, so that the GPU keeps up and the host never waits for room in the launch queue.
 SHAPES = (Shape(256, 256, 256), Shape(16, 4096, 4096))
 _CALLS, _ROUNDS = 200, 25
-_NEW_ROWS = range(16, 1025, 8), range(1032, 8193, 8)  # One choice serves eight values of M.
+_NEW_ROWS = range(16, 1025, 8), range(1032, 8193, 8)  # One ranking serves eight values of M.
 # Layers in one call. Several share what `torch.compile` or a backward pass costs only once.
 _DEPTHS = (1, 4)
 # The ways in which a model calls a layer: what surrounds the call, and the parameters' dtype.
@@ -126,15 +126,15 @@ def _new_shape_seconds(device: torch.device) -> float:
     return statistics.median(times)
 
 
-def _choice_seconds(rows: range) -> float:
-    """The median time to choose a kernel for an M that no earlier choice serves."""
+def _ranking_seconds(rows: range) -> float:
+    """The median time to rank the kernels for each of these values of M, once."""
     a, b = Shape(8, 6144, 4096).operands(torch.bfloat16, "meta")
     problem, card, request = explain(a, b, current_gpu().arch)._question
     times = []
     for m in random.Random(0).sample(rows, len(rows)):
         new = dataclasses.replace(problem, m=m)
         start = time.perf_counter()
-        heuristics.choose(new, card, request)
+        heuristics.ranked(new, card, request)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -154,8 +154,8 @@ def run(bench: Bench, arguments: argparse.Namespace) -> int:
         print(table([_layer_line(way, depth, bench.device) for way in _WAYS]), flush=True)
     print(f"\nA call with a new M takes {_new_shape_seconds(bench.device) * 1e6:.0f} µs.")
     for rows in _NEW_ROWS:
-        seconds = _choice_seconds(rows)
-        print(f"Choosing for an M from {rows[0]} to {rows[-1]} takes {seconds * 1e6:.0f} µs.")
+        seconds = _ranking_seconds(rows)
+        print(f"Ranking for an M from {rows[0]} to {rows[-1]} takes {seconds * 1e6:.0f} µs.")
     print("\nThe first time in a new process, with CUDA started and the kernel on disk:\n")
     print(table([{"Step": step, "ms": f"{s * 1e3:.0f}"} for step, s in _first_calls().items()]))
     return 0

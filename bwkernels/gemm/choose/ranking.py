@@ -83,17 +83,17 @@ class Ranker:
     def rank(self, problem: Extents) -> "Ranking":
         by_gpc = problem.m * problem.n * problem.batch_count <= self._largest_by_gpc
         parts, load, order = self.workload(problem, by_gpc)
-        block, most_tiles = self._fit_to_tiles(self.table.within_tiles(problem))
+        block, most_tiles = self._fit_to_tiles(*self.table.within_tiles(problem))
         times = model.microseconds(self._figures, self._costs, load, order, CHAINED, block)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
             margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.
             times[0] += margin * np.maximum(times[0] - _FIXED_SCHEDULE_FREE, 0.0)
-        np.putmask(times, parts.tiles > most_tiles[: len(times)], np.inf)
+        np.putmask(times, parts.tiles > (most_tiles if by_gpc else most_tiles[0]), np.inf)
         return Ranking(self, problem, parts, times)
 
-    def _fit_to_tiles_anew(self, problem: Extents) -> tuple[model.Block, Column]:
+    def _fit_to_tiles_anew(self, m: int, n: int) -> tuple[model.Block, Column]:
         """The times of a K block, and `_most_tiles` less the rows that are needlessly wide."""
-        real_rows = self.table.real_rows(problem)
+        real_rows = self.table.real_rows(m, n)
         most_tiles = np.where(real_rows[1] <= self.table.narrower_share, 0, self._most_tiles)
         return model.block_of(self._figures, self._costs, real_rows), most_tiles
 

@@ -23,7 +23,7 @@ from bwkernels.gemm.spec.layout import round_up
 
 Column = npt.NDArray[Any]
 
-KEPT_SIZES = 64  # Of problems within one tile. So many values of M are.
+KEPT_SIZES = 128  # Results for problems that end within a tile. M has up to 64 such values.
 
 
 class Extents(NamedTuple):
@@ -99,13 +99,13 @@ class Table:
         """M and N as each row's MMA sees them."""
         return np.array((problem.m, problem.n), float).take(self._side_index)
 
-    def within_tiles(self, problem: Extents) -> Extents:
-        """The problem cut down to the largest tile, which leaves it the same `real_rows`."""
-        return Extents(min(problem.m, self._longest_side), min(problem.n, self._longest_side), 1, 1)
+    def within_tiles(self, problem: Extents) -> tuple[int, int]:
+        """M and N cut down to the largest tile, which leaves them the same `real_rows`."""
+        return min(problem.m, self._longest_side), min(problem.n, self._longest_side)
 
-    def _real_rows(self, problem: Extents) -> Column:
+    def _real_rows(self, m: int, n: int) -> Column:
         """For A and for B, the share of a tile's rows that lie inside the operand."""
-        return np.minimum(self.sides(problem) / self.cluster_tile, 1.0)
+        return np.minimum(self.sides(Extents(m, n, 1, 1)) / self.cluster_tile, 1.0)
 
 
 def table_for(demands: Demands) -> Table:

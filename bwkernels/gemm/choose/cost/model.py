@@ -126,7 +126,7 @@ def load_of(
         changes,
         parts.k_blocks * parts.tiles * room.gpu_share,
         blocks * run * room.gpc_share,
-        table.real_rows(table.within_tiles(problem)),
+        table.real_rows(*table.within_tiles(problem)),
         parts.clusters <= room.half,
         streams,
         per_byte * _read_bytes(table, problem, parts, device),
