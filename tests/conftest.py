@@ -1,4 +1,5 @@
 import argparse
+import gc
 import importlib.util
 import re
 
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # Tracing makes so many objects that collecting took 6% of the time.
     config.addinivalue_line("markers", "needs_dsl: skipped where the CuTe DSL is not installed")
     config.addinivalue_line("markers", "wide: a further case or a mutant, run only with --all")
     config.addinivalue_line("markers", "quantize_kernel: the emulator runs `quantize` too")

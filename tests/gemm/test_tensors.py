@@ -288,4 +288,4 @@ def test_calls_with_changing_m_neither_grow_nor_compile(monkeypatch, calls):
         before, built = blocks_after(rows), set(kernels)
         after = blocks_after(rows + random.Random(0).choices(rows[::4], k=calls))
     assert kernels == built and len(built) <= len(heuristics.default_configs("sm_90a"))
-    assert after - before < 1000
+    assert after - before < max(250, calls // 100)  # Some 100 blocks come and go by themselves.

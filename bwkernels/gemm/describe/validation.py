@@ -13,7 +13,7 @@ from bwkernels.gemm.spec.epilogue import NUMBERS, Addend, extra_name, up_name
 from bwkernels.quant.stored import check_dense
 from bwkernels.quant.tensor import QuantizedTensor
 
-ACTIVATIONS = tuple(FORMULAS)
+ACTIVATIONS = tuple(FORMULAS)  # Kept for callers. `activation_checks` knows all the names.
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _NUMBER = numbers.Real | torch.SymFloat | torch.SymInt
 # TMA's coordinates are int32, and a ragged cluster's reach past the edge.

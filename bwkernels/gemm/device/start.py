@@ -23,6 +23,7 @@ def start(
 ) -> Work:
     """Set up the barriers, and give the warp number `load` its first work.
 
+    The warp after it is the scheduler's on both architectures, and is free to do the setting up.
     In a cluster, all barriers are then ready. A lone CTA has yet to call `sync_threads`.
     """
     if warp == load + 1 and sync.elect_one():

@@ -54,6 +54,7 @@ def bwkernels_sm100(plan: Plan) -> None:
     sync.sync_threads()
     (tmem,) = ptx("ld.shared.b32 $0, [$1];", tmem_slot, returns=[Int32])
 
+    # The kernel calls each role itself, since the watchdog's reports name the function it called.
     # Registers are set inside these branches, or DSL 4.8 would give every role the smaller count.
     if warp < spec.epilogue_warps:
         set_registers(spec, for_epilogue=True)

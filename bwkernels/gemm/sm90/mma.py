@@ -205,20 +205,26 @@ def _await_slot(spec: KernelSpec, operands: sync.Cursor) -> None:
 def _release_of_last(
     operands: sync.Cursor, place: Place, exists: cutlass.Boolean | bool = True
 ) -> Release:
+    """Give what frees the slot before the current one. Only a trimmed tile's may not exist."""
     finished = operands.previous()
+    if place.spec.signature.converts:
+        return partial(_release_after_own_reads, finished, place)
 
     def release() -> None:
-        # Completed MMAs need no fence, but every lane's loads of A must come before TMA's refill.
-        if place.spec.signature.converts:
-            sync.sync_warp()
-        if place.spec.load_warp_fences_reads:  # The arrive releases the loads to that warp.
-            sync.mbarrier_arrive(finished.empty, when=sync.elect_one())
-            return
-        if place.spec.signature.converts:
-            sync.fence_proxy_async_release()
+        # Only the MMAs have read it, and completed MMAs need no fence.
         sync.mbarrier_arrive_mask(finished.empty, place.suppliers(), when=exists)
 
     return release
+
+
+def _release_after_own_reads(slot: sync.Slot, place: Place) -> None:
+    """Free a slot from which the lanes loaded A. All their loads must come before TMA's refill."""
+    sync.sync_warp()
+    if place.spec.load_warp_fences_reads:  # The arrive releases the loads to that warp.
+        sync.mbarrier_arrive(slot.empty, when=sync.elect_one())
+    else:
+        sync.fence_proxy_async_release()
+        sync.mbarrier_arrive_mask(slot.empty, place.suppliers())
 
 
 @jit

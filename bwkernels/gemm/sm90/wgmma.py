@@ -19,7 +19,11 @@ _FENCE, _COMMIT = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;
 
 
 def descriptor(buffers: Stages, stage: Int32, offset: Int32 | int = 0) -> Descriptor:
-    return buffers.descriptor(stage, _SWIZZLE_BITS[buffers.layout.swizzle], offset)
+    return buffers.descriptor(stage, _mode_bits(buffers), offset)
+
+
+def _mode_bits(buffers: Stages) -> int:
+    return _SWIZZLE_BITS[buffers.layout.swizzle]
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,7 @@ class Trim:
         return cls(pinned(case), b, pinned(b.low_word()), pinned(b.stage_bytes >> 4))
 
     def describe(self, stage: Int32) -> Descriptor:
-        mode_bits = _SWIZZLE_BITS[self.b.layout.swizzle]
-        return self.b.descriptor_from(self.b_start + stage * self.b_step, mode_bits)
+        return self.b.descriptor_from(self.b_start + stage * self.b_step, _mode_bits(self.b))
 
 
 def _case_of(spec: Sm90Spec, width: Int32) -> Int32:

@@ -75,11 +75,12 @@ def _load_blocks(
 
 def _follow_readers(plan: Plan) -> None:
     """Order the next loads after the threads that read this slot. Completed MMAs need no fence."""
+    if not (plan.spec.signature.converts or plan.spec.mask_warps):
+        return
+    sync.fence_acquire_shared()
     if plan.spec.load_warp_fences_reads:  # The readers have only released, and are in this CTA.
-        sync.fence_acquire_shared()
         sync.fence_proxy_async()
-    elif plan.spec.signature.converts or plan.spec.mask_warps:
-        sync.fence_acquire_shared()
+    else:
         sync.fence_proxy_async_acquire()
 
 
