@@ -9,7 +9,9 @@ import torch
 import bwkernels
 from bwkernels import GemmConfig, QuantizedTensor, machine_code
 from bwkernels.gemm.api import gemm
+from bwkernels.gemm.choose import heuristics
 from bwkernels.pytorch.quantized import widened
+from bwkernels.runtime import counters
 from tests.gemm.test_groups import reference as grouped_reference
 from tests.support import ARCHS, BLACKWELL, HOPPER, exact_product, integers, wide
 
@@ -124,6 +126,10 @@ def case(*values, on=ARCHS, is_wide=True, **config):
         *case(MXFP4, BF16, on=[HOPPER], tile=(128, 256, 64), stream_k=True),
         *case(GPTQ, BF16, on=[HOPPER], tile=(128, 64, 128), pingpong=True),
         *case(NVFP4, F16, on=[HOPPER], tile=(192, 16, 256), scheduler="dynamic"),
+        *case(INT4, BF16, on=[HOPPER], tile=(256, 8, 256), cluster=(1, 1), is_wide=False),
+        *case(MXFP4, BF16, on=[HOPPER], tile=(256, 32, 128)),
+        *case(GPTQ, F16, on=[HOPPER], tile=(256, 16, 256), cluster=(1, 1), split_k=2),
+        *case(FP8_BLOCK, BF16, on=[HOPPER], tile=(256, 16, 128), scheduler="dynamic"),
         *case(MXFP4, BF16, on=[BLACKWELL], tile=(256, 256, 128), mixed_clusters=True),
         *case(GPTQ, BF16, on=[BLACKWELL], tile=(512, 64, 128)),
         *case(FP8_BLOCK, BF16, on=[BLACKWELL], tile=(128, 64, 128), use_2cta=True),
@@ -135,6 +141,14 @@ def test_sizes_that_fill_no_tile(target, kind, dtype, config):
     m, n, _ = config.tile
     q, values = weight(target, kind, 2, m + 12, 256 + 41)
     check(target, q, values, n + 3, dtype, config=config)
+
+
+@pytest.mark.parametrize("rows", [128, 192, 256])
+def test_stream_k_has_a_counter_for_every_warp_of_the_largest_hopper(rows):
+    x, w = (torch.empty(m, 4096, dtype=BF16, device="meta") for m in (8, 4096))
+    config = GemmConfig(tile=(rows, 8, 256), stream_k=True)
+    plan = bwkernels.explain(x, bwkernels.quantize(w, "int4").t(), HOPPER, config=config)
+    assert 144 * heuristics.choose(*plan._question).spec.epilogue_warps <= counters.COUNT
 
 
 def test_the_ring_laps(target):

@@ -58,17 +58,32 @@ _DECODING = (
     *(kernel(128, 16, 256, split_k=split) for split in (1, 2, 4, 6, 8)),
     *(kernel(128, 8, 256, split_k=split) for split in (1, 2, 4, 8)),
     *(kernel(192, 16, 256, split_k=split) for split in (1, 2, 4)),
+    *(kernel(256, n, 256) for n in (8, 16, 32)),
     *(kernel(128, n, 256, stream_k=True) for n in (16, 32)),
     *(kernel(64, n, 256, split_k=split) for n in (8, 16, 64) for split in (2, 4, 8)),
 )
+# Many groups fill the SMs with hardly a split of K. Wider tiles would wait for the lanes that
+# gather their tokens, so only a product that gathers nothing gets those.
+_GATHERED_DECODING = (
+    *(kernel(m, 128, 128) for m in (128, 192)),
+    kernel(128, 64, 128),
+    *(kernel(m, n, 256) for m in (128, 192) for n in (32, 16, 8)),
+    kernel(256, 8, 256),
+    *(kernel(128, n, 256, split_k=split) for n in (16, 8) for split in (2, 4)),
+)
+_GROUPED_DECODING = (*(kernel(128, n, 128) for n in (256, 192)), *_GATHERED_DECODING)
 
 
 def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
     check_types(signature)
     if signature.sum_scales:
         return scaled_defaults.kernels(signature)
+    if signature.converts and signature.narrowest_bits == 4:
+        if signature.ragged:
+            return _GATHERED_DECODING if signature.gathered else _GROUPED_DECODING
+        return _DECODING
     if signature.converts:
-        return _DECODING if signature.narrowest_bits == 4 else _WIDENING
+        return _WIDENING
     if signature.a_dtype in FP8 and not fast_accum:
         return _PROMOTING
     halves = dataclasses.replace(signature, a_dtype=torch.bfloat16, b_dtype=torch.bfloat16)

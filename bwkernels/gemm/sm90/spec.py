@@ -19,8 +19,10 @@ PROMOTION_K = 128  # The most fp8 products that the tensor core sums, unless `fa
 
 # In a thread, by the number of consumer warpgroups: the sums alone, and with all that is held
 # beside them through the loop over K. The rest is for addresses and for the epilogue.
-_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96}
-_MAX_HELD = {1: 208, 2: 208, 3: 128}
+_MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96, 4: 16}
+_MAX_HELD = {1: 208, 2: 208, 3: 128, 4: 64}
+_FEW_COLUMNS = 32  # Up to here, four warpgroups have registers for their sums and for decoding.
+_HIDDEN_DECODING = {3: 0.1, 4: 0.14}  # By warpgroups, beside two. Timed with 8 columns.
 _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
@@ -56,6 +58,11 @@ class Sm90Spec(KernelSpec):
             return 1
         if self.signature.paneled == "m":  # One MMA is for the gate, and one for the up projection.
             return ceil_div(self.tile[0], 2 * MMA_M)
+        # Where decoding sets the pace, more warps hide more of each other's waits. But stream-K has
+        # too few counters for sixteen warps on every SM.
+        decodes = self.signature.converts and self.tile[1] <= _FEW_COLUMNS
+        if self.tile[0] == 4 * MMA_M and decodes and not self.stream_k:
+            return 4
         return 3 if self.tile[0] == 3 * MMA_M else 2
 
     @property
@@ -189,6 +196,12 @@ class Sm90Spec(KernelSpec):
         return super().can_stream and (self.favours_streaming or not self.defers_stores)
 
     @property
+    def widening_work(self) -> float:
+        """Further warpgroups hide some of it, unless the MMAs are long enough to do that."""
+        hidden = _HIDDEN_DECODING.get(self.groups_per_tile, 0.0) * 8 / self.tile[1]
+        return super().widening_work * (1 - hidden)
+
+    @property
     def exposed_promotions(self) -> int:
         # Two warpgroups hide each other's promotions, but not if a stage is a single short run.
         is_long = len(self.runs) > 1 or (self.reads_scales_ahead and self.run_columns >= _LONG_RUN)
@@ -246,6 +259,8 @@ class Sm90Spec(KernelSpec):
     @property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a (consumer, producer) thread, where an even split would be too few."""
+        if self.consumer_groups == 4:
+            return 104, 56
         if self.consumer_groups == 1 or self.accumulators + self.working_registers <= 64:
             return None
         if self.consumer_groups == 3:
