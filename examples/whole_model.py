@@ -1,6 +1,7 @@
 """Time a model of transformers, converted against stock, and time `warm_up` from a cold cache.
 
     python examples/whole_model.py
+    python examples/whole_model.py --layers 32 --only compiled   # All of Llama 3 8B.
     python examples/whole_model.py --model qwen3-30b-a3b
     python examples/whole_model.py --emulate sm_90a   # A tiny model, to try it without a GPU.
 
@@ -128,9 +129,10 @@ def race(what: str, work: Callable[[str], object], models: Models, rounds: int) 
         print(f"| {task} | {' | '.join(cells)} | {stock.median / ours.median:.3f}× |")
 
 
-def check_agreement(what: str, ours: Tensor, stock: Tensor) -> None:
+def check_agreement(what: str, ours: Tensor, stock: Tensor, layers: int = 4) -> None:
+    """Rounding errors add up with depth: at 32 layers, stock's two paths differ by 6%."""
     error = float((ours.float() - stock.float()).norm() / stock.float().norm())
-    if not error < 0.05:
+    if not error < 0.025 * max(layers, 4) ** 0.5:
         sys.exit(f"{what}: the results differ by {error:.1%}")
 
 
@@ -157,7 +159,7 @@ def time_generation(models: Models, arguments: argparse.Namespace, compiled: boo
         # A near tie may send the two down different paths, so stock checks the path that was taken.
         result = generate(name, return_dict_in_generate=True, output_logits=True)
         expected = models[STOCK](result.sequences[:, :-1]).logits[:, length - 1 :]
-        check_agreement(what, torch.stack(result.logits, 1), expected)
+        check_agreement(what, torch.stack(result.logits, 1), expected, arguments.layers)
         if compiled and not hasattr(model, "_compiled_call"):
             sys.exit(f"{what}: transformers did not compile the model")
     race(f"{what}, {batch}×({length}+{new}) tokens", generate, models, arguments.rounds)
@@ -183,7 +185,7 @@ def time_training(models: Models, arguments: argparse.Namespace, compiled: bool)
 
     what = "Training step, compiled" if compiled else "Training step"
     for name in list(models)[1:]:
-        check_agreement(f"{what}, {name}", step(name), step(STOCK))
+        check_agreement(f"{what}, {name}", step(name), step(STOCK), arguments.layers)
     race(f"{what}, {batch}×{length} tokens", step, models, arguments.rounds)
     optimizer.zero_grad()
 

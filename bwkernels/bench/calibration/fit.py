@@ -71,7 +71,7 @@ HOPPER_GUESS = Figures(
     first_draw=0.5,
     last_store=30e3,
     blend=QUICK_ORDER,
-    sm_blend=QUICK_ORDER,
+    sm_blend=12,
 )
 
 
@@ -82,10 +82,10 @@ def starting_point(arch: str) -> Figures:
 
 
 def fit(samples: Samples, start: Figures) -> Figures:
-    """The constants that suit the samples best, to three digits. The norms' orders stay."""
+    """The constants that suit the samples best, to three digits. `blend` stays as it is."""
     from scipy.optimize import least_squares
 
-    names = [name for name in vars(start) if not name.endswith("blend")]
+    names = [name for name in vars(start) if name != "blend"]
     origin = np.log([getattr(start, name) for name in names])
     say = np.exp(-samples.losses / _NEAR) + _LEAST_SAY
     say /= samples.spread(samples.total(say))

@@ -62,16 +62,16 @@ _DECODING = (
     *(kernel(128, n, 256, stream_k=True) for n in (16, 32)),
     *(kernel(64, n, 256, split_k=split) for n in (8, 16, 64) for split in (2, 4, 8)),
 )
-# Many groups fill the SMs with hardly a split of K. Wider tiles would wait for the lanes that
-# gather their tokens, so only a product that gathers nothing gets those.
-_GATHERED_DECODING = (
-    *(kernel(m, 128, 128) for m in (128, 192)),
-    kernel(128, 64, 128),
+# Many groups fill the SMs with hardly a split of K.
+_GROUPED_DECODING = (
+    *(kernel(128, n, 128) for n in (128, 64)),
     *(kernel(m, n, 256) for m in (128, 192) for n in (32, 16, 8)),
     kernel(256, 8, 256),
     *(kernel(128, n, 256, split_k=split) for n in (16, 8) for split in (2, 4)),
 )
-_GROUPED_DECODING = (*(kernel(128, n, 128) for n in (256, 192)), *_GATHERED_DECODING)
+# Wider tiles would wait for the lanes that gather their tokens, so those get a taller one instead.
+_LARGE_GATHERED = (kernel(192, 128, 128),)
+_LARGE_GROUPED = tuple(kernel(128, n, 128) for n in (256, 192))
 
 
 def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
@@ -80,7 +80,7 @@ def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
         return scaled_defaults.kernels(signature)
     if signature.converts and signature.narrowest_bits == 4:
         if signature.ragged:
-            return _GATHERED_DECODING if signature.gathered else _GROUPED_DECODING
+            return (_LARGE_GATHERED if signature.gathered else _LARGE_GROUPED) + _GROUPED_DECODING
         return _DECODING
     if signature.converts:
         return _WIDENING

@@ -7,9 +7,9 @@ from bwkernels.gemm.backend import backend_for
 
 # Beyond these bounds, the powers that the model takes could overflow or lose all their digits.
 _LEAST, _MOST, _ORDERS = 1e-9, 1e9, (1, 20)
-# The shipped and the fitted norms have this order, since three squarings are much quicker than a
-# power. Any order from 4 to 16 ranks kernels about as well.
-QUICK_ORDER = 8
+# The shipped and the fitted `blend`. Three products are much quicker than a power, and any order
+# from 4 to 8 ranks kernels about as well.
+QUICK_ORDER = 6
 
 
 @dataclass(frozen=True)
@@ -87,48 +87,48 @@ def bounds(name: str) -> tuple[float, float]:
 # These are what `bwkernels calibrate --load tests/bench/data/h100-timings.json` prints. They are
 # fitted together to rank kernels well, and are no measurements of the parts that they name.
 HOPPER = Figures(
-    steps=191000,
-    narrowest=54.7,
-    narrowest_widening=103,
-    widening=27.5,
-    promotion=0.000424,
-    lone_group=0.174,
+    steps=193000,
+    narrowest=55.4,
+    narrowest_widening=104,
+    widening=27.1,
+    promotion=0.000425,
+    lone_group=0.181,
     mixed=1,
-    sustained=322000,
-    feed_power=0.0995,
+    sustained=344000,
+    feed_power=0.0991,
     feed=120000,
-    split_line=0.129,
-    split_sector=0.572,
+    split_line=0.134,
+    split_sector=0.576,
     latency=1.16,
-    quickest_block=0.177,
+    quickest_block=0.182,
     l2=54600,
-    chance=1.21,
-    repeats=0.13,
-    split_repeats=0.209,
-    multicast=0.0418,
-    memory=0.942,
-    short_rows=0.128,
-    writes=0.465,
-    tile=0.466,
-    jump=0.00144,
-    exposed=26700,
-    deferred=34400,
-    ragged=41300,
-    transposed=183000,
-    split=0.0292,
-    split_rate=25800,
-    stream=2.68,
-    stream_rate=19500,
-    start=3.92,
-    dependent=0.0739,
-    chained_start=1.28,
-    late_start=1.15,
-    crowded=0.557,
-    cluster=0.0858,
-    first_draw=1.25,
-    last_store=31000,
+    chance=1.2,
+    repeats=0.108,
+    split_repeats=0.206,
+    multicast=0.0385,
+    memory=0.948,
+    short_rows=0.125,
+    writes=0.446,
+    tile=0.449,
+    jump=0.0014,
+    exposed=26400,
+    deferred=32700,
+    ragged=42000,
+    transposed=181000,
+    split=0.0288,
+    split_rate=25700,
+    stream=2.67,
+    stream_rate=19700,
+    start=3.87,
+    dependent=0.0692,
+    chained_start=1.25,
+    late_start=1.14,
+    crowded=0.563,
+    cluster=0.0782,
+    first_draw=1.22,
+    last_store=31400,
     blend=QUICK_ORDER,
-    sm_blend=QUICK_ORDER,
+    sm_blend=9.65,
 )
 # No Blackwell was timed. Its tensor cores do twice the work in a clock. The other rates are set so
 # that the model agrees with the tiles that others have published for a B200.

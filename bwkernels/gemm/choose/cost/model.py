@@ -54,7 +54,7 @@ class Block(NamedTuple):
 def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
     loads = costs.loads * real_rows
     feed, power, repeats = loads[:3].sum(axis=1)
-    one_sm = _root(costs.block_limits + _raised(feed, figures.sm_blend), figures.sm_blend)
+    one_sm = (costs.block_limits + feed**figures.sm_blend) ** (1 / figures.sm_blend)
     return Block(one_sm, costs.power + power, repeats, loads[3])
 
 
@@ -99,16 +99,9 @@ def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: 
     if order.for_gpcs is not None:
         by_design = block.distinct * order.for_gpcs
         limits.append((by_design[0] + by_design[1] + block.repeats) * load.gpc_blocks)
-    raised = _raised(np.array(limits), figures.blend)
-    return _root(raised[0] + raised[1] + raised[2] + raised[3:], figures.blend)
-
-
-def _raised(x: Column, order: float) -> Column:
-    return np.square(np.square(np.square(x))) if order == QUICK_ORDER else x**order
-
-
-def _root(x: Column, order: float) -> Column:
-    return np.sqrt(np.sqrt(np.sqrt(x))) if order == QUICK_ORDER else x ** (1 / order)
+    each = np.array(limits)
+    raised = np.square(each * each * each) if figures.blend == QUICK_ORDER else each**figures.blend
+    return (raised[0] + raised[1] + raised[2] + raised[3:]) ** (1 / figures.blend)
 
 
 def load_of(
