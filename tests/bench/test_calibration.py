@@ -99,6 +99,12 @@ def test_refitting_the_h100s_timings_gives_the_shipped_constants():
     assert H100_TIMINGS.stat().st_size < 170_000
 
 
+def test_the_shipped_constants_choose_well_on_timings_that_they_were_not_fitted_to():
+    timings = trials.load(H100_TIMINGS.with_name("h100-second-timings.json"))
+    unseen = Samples([trial for trial in timings.trials if trial.held_out], timings.card)
+    assert unseen.regrets(unseen.predicted(HOPPER, CHAINED)).mean() < 0.016
+
+
 @pytest.mark.parametrize("mixed", [0.85, 1.15])
 def test_calibrating_finds_the_choices_of_a_gpu_that_the_model_misjudges(gpu, mixed, capsys):
     def regret():
