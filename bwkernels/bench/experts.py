@@ -98,7 +98,11 @@ class Experts:
 
         def weight(n: int, k: int) -> Any:
             plain = normal(self.experts, n, k, scale=k**-0.5).requires_grad_(self.backward)
-            return twinned(plain, str(LOW_PRECISIONS[self.format].b)) if self.format else plain
+            is_b = self.kind == GROUPED  # A product takes it transposed.
+            plain = plain.mT if is_b else plain
+            if self.format is None:
+                return plain
+            return twinned(plain, str(LOW_PRECISIONS[self.format].b), transposed=is_b)
 
         tokens, hidden, inner = self.tokens, self.hidden, self.intermediate
         gate_up, routing = weight(2 * inner, hidden), self._routing(seed, device)
@@ -198,14 +202,14 @@ def sonic_untuned() -> Iterator[None]:
         yield
 
 
-def _quack_product(a: Tensor, weight: Tensor, ends: Tensor, bounds: Tensor) -> Tensor:
+def _quack_product(a: Tensor, b: Tensor, ends: Tensor, bounds: Tensor) -> Tensor:
     gemm = importlib.import_module("quack.gemm_interface").gemm
-    return gemm(a, weight.mT, cu_seqlens_m=bounds, tuned=False)
+    return gemm(a, b, cu_seqlens_m=bounds, tuned=False)
 
 
 _PRODUCTS: dict[str, Forward] = {
-    EAGER: lambda a, weight, ends, _: F.grouped_mm(a, weight.mT, offs=ends),
-    OURS: lambda a, weight, ends, _: bwkernels.grouped_mm(a, weight.mT, offs=ends),
+    EAGER: lambda a, b, ends, _: F.grouped_mm(a, b, offs=ends),
+    OURS: lambda a, b, ends, _: bwkernels.grouped_mm(a, b, offs=ends),
     QUACK: _quack_product,
 }
 _LAYERS: dict[str, Forward] = {EAGER: _eager_moe, OURS: bwkernels.moe, SONIC: _sonic_moe}

@@ -87,9 +87,9 @@ class Precision:
             matmul.fp32_precision = before
 
 
-def twinned(weight: torch.Tensor, format: str) -> QuantizedTensor:
+def twinned(weight: torch.Tensor, format: str, transposed: bool = False) -> QuantizedTensor:
     """Quantize a stack of weights. They are overwritten with the rounded values, as its twin."""
-    quantized = quantize(weight, format)
+    quantized = quantize(weight.mT, format).mT if transposed else quantize(weight, format)
     _twins[quantized] = weight.copy_(quantized.dequantize())
     return quantized
 

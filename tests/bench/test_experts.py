@@ -39,11 +39,18 @@ def test_ours_agrees_with_eager_and_a_wrong_result_does_not(target, layer):
 
 
 @pytest.mark.parametrize("target", [HOPPER], indirect=True)
-@pytest.mark.parametrize("format", ["int4_weights", wide("fp8_block")])
-def test_quantized_experts_race_their_own_values_in_bfloat16(target, format):
-    layer = Experts(MOE, SKEWED, "small", 4, 128, 128, 4, 2, format=format)
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [
+        (MOE, "int4_weights"),
+        *(wide(GROUPED, format) for format in experts.FORMATS),
+        wide(MOE, "fp8_block"),
+    ],
+)
+def test_quantized_experts_race_their_own_values_in_bfloat16(target, kind, format):
+    layer = Experts(kind, SKEWED, "small", 4, 128, 128, 4, 2, format=format)
     inputs = layer.inputs(torch.bfloat16, target.device)
-    assert all(isinstance(weight, bwkernels.QuantizedTensor) for weight in inputs[1:3])
+    assert isinstance(inputs[1], bwkernels.QuantizedTensor)
     ours = layer.step(layer.forward_of(OURS), *inputs)
     if not target.precompiling:
         eager = layer.step(layer.forward_of(EAGER), *inputs)

@@ -110,15 +110,14 @@ def _compiled_inference(module: nn.Module, fusion: _Fusion, x: Any) -> Tensor | 
         return None
     if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "placements"):
         return None
-    layers: list[Any] = []
-    for name in (*form.ups, form.down):
-        layer = getattr(module, name)
+    if not _has_same_others(module, fusion):
+        return None
+    layers: list[Any] = [getattr(module, name) for name in (*form.ups, form.down)]
+    for layer in layers:
         if not isinstance(layer, Layer) or not layer.is_plain or obstacles.is_hooked(layer):
             return None
-        b = layer.weight.t() if isinstance(layer, nn.Linear) else layer.weight
-        layers.append((b, layer.bias))
-    *ups, down = layers
-    if (ups[0][1] is None) != (ups[-1][1] is None) or not _has_same_others(module, fusion):
+    *ups, down = [(x.weight.t() if isinstance(x, nn.Linear) else x.weight, x.bias) for x in layers]
+    if (ups[0][1] is None) != (ups[-1][1] is None):
         return None
     return compiled.mlp(x, ups, down, form.activation)
 
