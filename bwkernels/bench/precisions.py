@@ -46,14 +46,12 @@ class Precision:
             is_random_integers = self.b == torch.int8 and fill is torch.randn
             return shape.operands(self.b, device, _random_bytes if is_random_integers else fill)
         x, w = shape.operands(torch.bfloat16, device, fill)
-        b = quantize(w.t(), self.b).t()
-        if isinstance(self.a, str):
-            a = quantize(x, self.a)
-            if scales_sums(a, b):
-                _twins[a], _twins[b] = _scales_for_pytorch(a), _scales_for_pytorch(b)
-            return a, b
-        _twins[b] = w.copy_(b.dequantize())
-        return x, b
+        if not isinstance(self.a, str):
+            return x, twinned(w, self.b, transposed=True)
+        a, b = quantize(x, self.a), quantize(w.t(), self.b).t()
+        if scales_sums(a, b):
+            _twins[a], _twins[b] = _scales_for_pytorch(a), _scales_for_pytorch(b)
+        return a, b
 
     def baseline(self, a: Any, b: Any) -> torch.Tensor:
         if self.multiply is torch.mm:
@@ -88,7 +86,7 @@ class Precision:
 
 
 def twinned(weight: torch.Tensor, format: str, transposed: bool = False) -> QuantizedTensor:
-    """Quantize a stack of weights. They are overwritten with the rounded values, as its twin."""
+    """Quantize one weight or a stack. It is overwritten with the rounded values, as its twin."""
     quantized = quantize(weight.mT, format).mT if transposed else quantize(weight, format)
     _twins[quantized] = weight.copy_(quantized.dequantize())
     return quantized

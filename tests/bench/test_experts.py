@@ -50,7 +50,8 @@ def test_ours_agrees_with_eager_and_a_wrong_result_does_not(target, layer):
 def test_quantized_experts_race_their_own_values_in_bfloat16(target, kind, format):
     layer = Experts(kind, SKEWED, "small", 4, 128, 128, 4, 2, format=format)
     inputs = layer.inputs(torch.bfloat16, target.device)
-    assert isinstance(inputs[1], bwkernels.QuantizedTensor)
+    weights = inputs[1:3] if kind == MOE else inputs[1:2]
+    assert all(isinstance(weight, bwkernels.QuantizedTensor) for weight in weights)
     ours = layer.step(layer.forward_of(OURS), *inputs)
     if not target.precompiling:
         eager = layer.step(layer.forward_of(EAGER), *inputs)

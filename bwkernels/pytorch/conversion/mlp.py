@@ -108,14 +108,13 @@ def _compiled_inference(module: nn.Module, fusion: _Fusion, x: Any) -> Tensor | 
     form = fusion.form
     if torch.is_grad_enabled() or form.gate_is_last or torch_private.is_any_autocast_enabled():
         return None
-    if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "placements"):
-        return None
     if not _has_same_others(module, fusion):
         return None
     layers: list[Any] = [getattr(module, name) for name in (*form.ups, form.down)]
     for layer in layers:
-        if not isinstance(layer, Layer) or not layer.is_plain or obstacles.is_hooked(layer):
+        if not (may_be_bypassed(layer, x) and layer.is_plain):
             return None
+    # `weight_and_bias` would add several guards for each layer.
     *ups, down = [(x.weight.t() if isinstance(x, nn.Linear) else x.weight, x.bias) for x in layers]
     if (ups[0][1] is None) != (ups[-1][1] is None):
         return None
