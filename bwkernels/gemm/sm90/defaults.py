@@ -10,8 +10,8 @@ _ALONE, _PAIR, _ROW_PAIR = (1, 1), (2, 1), (1, 2)
 _swapped = functools.partial(kernel, swap_ab=True)
 _dynamic = functools.partial(kernel, cluster=_PAIR, scheduler="dynamic")
 
-# Kept from 110 candidates that were timed on an H100, as those with which the cost model lost the
-# least over 500 shapes. Swapped, a trimmed tile fits any number of tokens; otherwise it fills the
+# Kept from 170 candidates that were timed on an H100, as those with which the cost model lost the
+# least over 800 shapes. Swapped, a trimmed tile fits any number of tokens; otherwise it fills the
 # last wave. A fixed width saves clearing the sums, which counts where K is short.
 _16_BIT = (
     # Many waves. Drawing tiles from a counter costs about a microsecond, and keeps the product from
@@ -25,26 +25,27 @@ _16_BIT = (
     *(kernel(128, 256, 64, cluster, max_trim=56) for cluster in ((1, 1), _PAIR)),
     _swapped(128, 208, 64, _PAIR, pingpong=True, max_trim=72),
     kernel(128, 192, 64, _PAIR, max_trim=56),
-    _swapped(128, 192, 64, _ROW_PAIR, max_trim=56),
+    _swapped(128, 192, 64, (2, 2), max_trim=56),
+    *(kernel(192, n, 64, _PAIR, max_trim=trim) for n, trim in ((192, 56), (128, 72))),
     *(make(192, 192, 64, max_trim=56) for make in (kernel, _swapped)),
     *(make(192, 128, 64, max_trim=72) for make in (kernel, _swapped)),
     _swapped(192, 128, 64, _ROW_PAIR, max_trim=72),
-    # One wave of small tiles.
-    *(kernel(128, 128, 64, cluster) for cluster in ((1, 1), _PAIR)),
+    # One wave of small tiles. These wait for their loads, so large clusters pay for idle SMs.
+    kernel(128, 128, 64),
     kernel(128, 128, 64, _PAIR, pingpong=True, max_trim=88),
-    *(_swapped(128, 128, 64, cluster, max_trim=88) for cluster in ((2, 2), (4, 1))),
+    *(_swapped(128, 128, 64, cluster, max_trim=88) for cluster in (_PAIR, (4, 1), (2, 4))),
+    *(kernel(128, 128, 64, cluster, max_trim=88) for cluster in ((1, 4), (4, 2))),
     _swapped(64, 64, 128, (4, 2), max_trim=40),
     # Few tiles and a long K.
-    *(make(128, 192, 64, split_k=2, max_trim=56) for make in (kernel, _swapped)),
+    _swapped(128, 192, 64, split_k=2, max_trim=56),
     kernel(128, 160, 64, _PAIR, split_k=4, max_trim=24),
     kernel(128, 128, 64, split_k=2, max_trim=88),
     *(_swapped(128, 128, 64, split_k=split, max_trim=88) for split in (2, 3, 4)),
-    kernel(128, 64, 64, split_k=4, max_trim=32),
     # Few rows.
     *(_swapped(64, 128, 128, split_k=split, max_trim=88) for split in (1, 2)),
     _swapped(128, 64, 128, max_trim=56),
     *(_swapped(64, 64, 128, split_k=split, max_trim=56) for split in (2, 3, 4)),
-    *(_swapped(64, 16, 128, split_k=split, max_trim=8) for split in (2, 5, 8)),
+    *(_swapped(64, 16, 128, split_k=split, max_trim=8) for split in (5, 8)),
 )
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
 # Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
