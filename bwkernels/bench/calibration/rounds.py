@@ -25,7 +25,7 @@ from bwkernels.runtime.device import Device
 DEFAULT_SHAPES, DEFAULT_CANDIDATES = 250, 24
 FEWEST_SHAPES = 5  # Every fifth is held out.
 
-_LOW_PRECISIONS = ("fp8", "fp8_weights")  # Their kernels have constants of their own.
+_LOW_PRECISIONS = ("fp8", "fp8_weights", "fp8_block")  # They have constants of their own.
 _SHAPES_FOR_EACH_LOW_PRECISION = 12  # There is one shape in each of these for so many in bfloat16.
 _MOST_CHAINED_FLOPS = 3e10  # In a longer product, it hardly matters what came before.
 _SLOWEST = 2.0  # A config that is predicted to take so many times longer is not timed.
