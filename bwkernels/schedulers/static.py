@@ -44,5 +44,10 @@ class StaticTiles:
     def advance(self) -> None:
         self.index.set(self.current() + cluster_count(self.scheduler.cluster_size))
 
+    def has_next(self) -> Boolean:
+        """Whether this cluster has a tile after the current one. No other scheduler can tell."""
+        scheduler = self.scheduler
+        return self.current() + cluster_count(scheduler.cluster_size) < scheduler.tile_count
+
     def ask_for_next(self) -> None:
         """The next tile is known already."""

@@ -10,7 +10,7 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, ptx, select
+from bwkernels.dsl import divide, jit, ptx
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.epilogue.fusion import Addends
 from bwkernels.gemm.device.epilogue.split_k import Inbox
@@ -19,6 +19,7 @@ from bwkernels.gemm.device.epilogue.streamed import InputBuffers
 from bwkernels.gemm.device.load.gated import GatedWeight, PaneledWeight, gated_weight
 from bwkernels.gemm.device.load.gathered import GatheredOperand
 from bwkernels.gemm.device.load.operand import Operand, Side, Stages
+from bwkernels.gemm.device.load.prefetch import Prefetch
 from bwkernels.gemm.device.load.ragged import RaggedOperand, operand_of
 from bwkernels.gemm.device.load.scales import Scales, ScaleStages
 from bwkernels.gemm.device.load.sum_scales import SumScales
@@ -45,7 +46,8 @@ class Plan:
     addends: Addends | None
     grid: Grid
     allotment: tuple[Int32, ...]  # Nothing, where the kernel has only one width.
-    prefetch: Int32
+    prefetch: Prefetch
+    lead: Int32  # For Hopper's `Stagger`.
     counters: Int64
     partials: Int64
     sum_scales: SumScales | None
@@ -55,8 +57,8 @@ class Plan:
     def build(cls, spec: KernelSpec, arguments: Arguments, starts_early: Boolean) -> "Plan":
         sizes, tensors = arguments.sizes, arguments.tensors
         a, b = spec.operand_names
-        a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_readers, sizes.a_streams)
-        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_readers, sizes.b_streams)
+        a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_streams)
+        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams)
         scales = zip(spec.scales, (a, b), (sizes.m, sizes.n), strict=False)
 
         def operand(layout: TileLayout, name: str, side: Side, tile_rows: Int32) -> Any:
@@ -80,8 +82,8 @@ class Plan:
             Addends.build(spec, arguments),
             Grid.build(spec, arguments),
             tuple(Int32(getattr(sizes, name)) for name in Allotment._fields if spec.max_trim),
-            # Without an early start, one block covers the time until the first load.
-            select(starts_early, sizes.prefetch, 1),
+            Prefetch.build(spec, sizes, starts_early),
+            Int32(sizes.lead),
             *arguments.scratch,
             SumScales.build(spec, arguments),
             WeightScales.build(spec, arguments),

@@ -1,7 +1,7 @@
 """What a CTA does before its warps take their roles.
 
 For a small product this is a good part of the time, and all of it is latency. So three warps do
-their parts side by side, while the cluster's barrier is under way.
+their parts side by side.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,12 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit
+from bwkernels.dsl import jit
 from bwkernels.gemm.device.load.gated import Prefetchable
-from bwkernels.gemm.device.load.warp import b_row, b_slice, find_weight_scales, first_work, prepare
+from bwkernels.gemm.device.load.warp import b_row, b_slice, find_weight_scales, prepare
 from bwkernels.gemm.device.plan import Plan
 from bwkernels.gemm.device.work import Place, Work
+from bwkernels.schedulers.protocol import cluster_index
 
 
 @jit
@@ -26,6 +27,9 @@ def start(
     The warp after it is the scheduler's on both architectures, and is free to do the setting up.
     In a cluster, all barriers are then ready. A lone CTA has yet to call `sync_threads`.
     """
+    if const_expr(not plan.spec.signature.ragged):  # noqa: SIM102
+        if warp == 0:  # It has nothing else to do until the first loads have landed.
+            _prefetch(plan)
     if warp == load + 1 and sync.elect_one():
         init_barriers()
     if const_expr(plan.spec.cluster_size > 1):
@@ -33,39 +37,31 @@ def start(
     work = Work.none()
     if warp == load:
         work = prepare(plan)
-    elif const_expr(not plan.spec.signature.ragged):  # noqa: SIM102
-        if warp == 0:  # It has nothing else to do until the first loads have landed.
-            _warm_up(plan, first_work(plan))
     if const_expr(plan.spec.cluster_size > 1):
         sync.cluster_wait()
     return work
 
 
 @jit
-def _warm_up(plan: Plan, work: Work) -> None:
-    """Pull the first tile's first blocks into L2, before the load warp may ask for them.
+def _prefetch(plan: Plan) -> None:
+    """Pull this cluster's share of the first blocks into L2.
 
     The previous kernel may still be writing an operand. No harm comes of it: a prefetch reads no
     value, and those writes go to the same L2.
     """
-    place = Place.here(plan.spec)
-    end = cutlass.min(work.k_begin + plan.prefetch, work.k_end)
-    scales = find_weight_scales(plan, work)
-    for k_block in cutlass.range(work.k_begin, end, unroll=1):
-        if sync.elect_one():
-            _prefetch(plan, place, work, k_block)
-        _prefetch_weight_scales(plan, scales, k_block)
-
-
-@jit
-def _prefetch(plan: Plan, place: Place, work: Work, k_block: Int32) -> None:
-    """The tiles of a row need the same A, and those of a column the same B, so they take turns."""
     assert isinstance(plan.a, Prefetchable) and isinstance(plan.b, Prefetchable)
-    height = plan.spec.cta_rows * plan.spec.cluster[0]
-    if (k_block - plan.grid.cluster_width.divmod(work.column)[0]) & (plan.a.turns - 1) == 0:
-        plan.a.prefetch(work, work.row, k_block, place.n)
-    if (k_block - divide(work.row, height)[0]) & (plan.b.turns - 1) == 0:
-        plan.b.prefetch(work, b_row(plan, place, work), k_block, b_slice(place))
+    rows, columns = plan.prefetch.rows, plan.prefetch.columns
+    line, place = plan.grid.dealt(cluster_index(plan.spec.dealt_size), Place.here(plan.spec))
+    of_a, of_b = rows.work(line, plan.grid, place), columns.work(line, plan.grid, place)
+    scales = find_weight_scales(plan, of_a)
+    for k_block in cutlass.range(of_a.k_begin, of_a.k_begin + plan.prefetch.blocks, unroll=1):
+        if sync.elect_one():
+            if line < rows.count:
+                plan.a.prefetch(of_a, of_a.row, k_block, place.n)
+            if line < columns.count:
+                plan.b.prefetch(of_b, b_row(plan, place, of_b), k_block, b_slice(place))
+        if line < rows.count:
+            _prefetch_weight_scales(plan, scales, k_block)
 
 
 def _prefetch_weight_scales(plan: Plan, of_lane: tuple[Int64, ...], k_block: Int32) -> None:

@@ -164,7 +164,6 @@ class Grid:
     """The launch's tiles: their size, their order, and how K is shared out."""
 
     width: Int32
-    cluster_width: Divisor
     gpc_order: GpcOrder
     swizzle: Swizzle
     inner_batches: Divisor
@@ -176,12 +175,10 @@ class Grid:
     @classmethod
     def build(cls, spec: KernelSpec, arguments: Arguments) -> "Grid":
         sizes = arguments.sizes
-        height, width = spec.cluster_tile(Int32(sizes.width))
-        counts = divide(sizes.m + height - 1, height)[0], divide(sizes.n + width - 1, width)[0]
+        counts = tile_counts(spec, sizes)
         dealing = sizes.ordered_clusters, sizes.loose_clusters, sizes.small_gpc_clusters
         return cls(
             Int32(sizes.width),
-            Divisor.of(width),
             GpcOrder.build(*map(Int32, dealing)),
             Swizzle.build(*counts, Int32(sizes.swizzle), sizes.along_m != 0),
             Divisor.of(Int32(sizes.inner_batches)),
@@ -209,12 +206,9 @@ class Grid:
         return self.k_blocks if self.groups is None else self.blocks_of(self.work(index, place))
 
     def work(self, index: Int32, place: Place) -> Work:
-        spec = place.spec
-        along_n = place.n
-        if spec.mixed_clusters:  # An index names one pair's half of a tile, whoever gets it.
-            index, along_n = divide(index, spec.cluster[1])
+        index, place = self.dealt(index, place)
         if self.groups is not None:
-            return self._in_group(self.groups, index, replace(place, n=along_n))
+            return self._in_group(self.groups, index, place)
         k_begin = place.split * self.k_blocks
         k_end = k_begin + self.k_blocks
         if self.stream_k is not None:
@@ -223,9 +217,19 @@ class Grid:
         # The swizzle moves whole clusters, so it never parts a pair or the CTAs of a multicast.
         m, n, batch = self.swizzle.place(self.gpc_order.tile(index))
         outer, inner = self.inner_batches.divmod(batch)
-        row = (m * spec.cluster[0] + place.m) * spec.cta_rows
-        column = (n * spec.cluster[1] + along_n) * self.width
-        return Work(row, column, inner, outer, k_begin, k_end)
+        return Work(*self.corner(m, n, place), inner, outer, k_begin, k_end)
+
+    def dealt(self, index: Int32, place: Place) -> tuple[Int32, Place]:
+        """With mixed clusters, an index names one pair's half of a tile, whoever gets it."""
+        if not place.spec.mixed_clusters:
+            return index, place
+        index, along_n = divide(index, place.spec.cluster[1])
+        return index, replace(place, n=along_n)
+
+    def corner(self, m: Int32, n: Int32, place: Place) -> tuple[Int32, Int32]:
+        """This CTA's first row and column, in the cluster's tile at (m, n)."""
+        along_m, along_n = place.spec.cluster
+        return (m * along_m + place.m) * place.spec.cta_rows, (n * along_n + place.n) * self.width
 
     def _in_group(self, groups: Groups, index: Int32, place: Place) -> Work:
         spec, blocks = place.spec, self.k_blocks
@@ -246,3 +250,9 @@ class Grid:
         corner = row + place.m * spec.cta_rows, column + place.n * spec.tile[1]
         k_begin = place.split * blocks
         return Work(*corner, group.number, Int32(0), k_begin, k_begin + blocks, group.begin, end)
+
+
+def tile_counts(spec: KernelSpec, sizes: Any) -> tuple[Int32, Int32]:
+    """Those of whole clusters, along M and along N."""
+    height, width = spec.cluster_tile(Int32(sizes.width))
+    return divide(sizes.m + height - 1, height)[0], divide(sizes.n + width - 1, width)[0]

@@ -7,6 +7,7 @@ from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.heuristics import Choice
 from bwkernels.gemm.describe.problem import Problem
 from bwkernels.gemm.spec.arguments import Sizes, Strides
+from bwkernels.gemm.spec.layout import ceil_div
 from bwkernels.runtime.device import Device
 
 _MAX_CTAS = 2**31 - 2**13
@@ -32,6 +33,7 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
     # After the lanes' own loads it would need a costly fence, so then the lanes store too.
     streamed = {each.name for each in spec.streamed_inputs}
     can_store = problem.tma_store and spec.stores_whole_chunks
+    first_rows, first_columns = first_lines(choice, problem.batches[-1])
     return Sizes(
         problem.m,
         problem.n,
@@ -48,8 +50,9 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         swizzle=min(config.swizzle or 1, parts.tiles),
         along_m=config.raster == "m",
         prefetch=min(config.prefetch or 0, parts.k_blocks),
-        a_readers=parts.tiles_n,
-        b_readers=parts.tiles_m,
+        first_rows=first_rows,
+        first_columns=first_columns,
+        lead=spec.lead(parts.width, is_one_wave=parts.tiles <= parts.clusters),
         a_streams=parts.tiles_n <= 2 and problem.m >= 4 * problem.n,
         b_streams=parts.tiles_m <= 2 and problem.n >= 4 * problem.m,
         k_blocks=parts.k_blocks,
@@ -59,6 +62,19 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         stream_share=parts.share,
         **problem.groups._asdict(),
     )
+
+
+def first_lines(choice: Choice, batches: int) -> tuple[int, int]:
+    """The rows and the columns of tiles that the first wave touches, as `Swizzle` lays it out."""
+    _, config, parts = choice
+    sides, step = (parts.tiles_m, parts.tiles_n), 1 if config.raster == "m" else -1
+    length, breadth = sides[::step]
+    if (whole_batches := min(parts.clusters // (length * breadth), batches)) > 0:
+        return whole_batches * parts.tiles_m, whole_batches * parts.tiles_n
+    band = min(config.swizzle or 1, breadth)
+    along = min(ceil_div(parts.clusters, band), length)
+    across = min(band * ceil_div(parts.clusters, band * length), breadth)
+    return (along, across) if step == 1 else (across, along)
 
 
 def launch_strides(problem: Problem, name: str) -> Strides:

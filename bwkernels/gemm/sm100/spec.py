@@ -141,16 +141,11 @@ class Sm100Spec(KernelSpec):
 
     @property
     def has_two_epilogues(self) -> bool:
-        """Whether there is one epilogue for TMA's stores and another for the lanes' own.
+        """Whether there is one loop over the tiles for TMA's stores, and one for the lanes' own.
 
-        Otherwise each piece branches. That costs a few instructions, which do not count beside an
-        activation or a split-K exchange, whereas compiling those twice would. And in a
-        grouped result, each piece has to decide for itself.
+        Otherwise each tile branches, or each piece. Split-K's exchange is compiled only once.
         """
-        if self.signature.cuts_result:
-            return False
-        fusion = self.signature.fusion
-        return self.split_k == 1 and (fusion is None or fusion.activation is None)
+        return self.has_cheap_epilogue and self.split_k == 1
 
     @property
     def pads(self) -> bool:

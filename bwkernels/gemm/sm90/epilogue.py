@@ -15,6 +15,7 @@ from bwkernels.gemm.device.epilogue.fusion import Fetched
 from bwkernels.gemm.device.epilogue.warp import Epilogue
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.sm90.accumulator import Accumulator
+from bwkernels.schedulers.static import StaticTiles
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Deferred:
         self.written.set(0)
 
     def clear(self) -> None:
-        """Zero the held words, which shows the compiler that stream-K's sums may use them."""
+        """Zero the held words, which shows the compiler that their registers are free until now."""
         for piece, words in zip(self.epilogue.store.spec.pieces, self.words, strict=True):
             words.set(*[0] * self.epilogue.store.spec.words_of(piece))
 
@@ -88,3 +89,22 @@ class Deferred:
     def _work(self) -> Work:
         row, column, inner_batch, outer_batch, *bounds = self.origin.get()
         return Work(row, column, inner_batch, outer_batch, Int32(0), Int32(0), *bounds)
+
+
+@dataclass(frozen=True)
+class DeferredButLast(Deferred):
+    """Stores a tile at once if no long one follows, so that its rounding overlaps its stores."""
+
+    tiles: StaticTiles
+    are_long: Boolean  # Whether a tile has a K block for each piece.
+
+    @jit
+    def take(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        if self.are_long & self.tiles.has_next():
+            Deferred.take(self, accumulator, work, fetched)
+        else:
+            self.epilogue.write_tile(accumulator, work, fetched)
+            self.clear()
+
+    def flush_unless(self, more_steps: Boolean) -> None:
+        """Do nothing, since `take` has looked ahead."""

@@ -16,12 +16,14 @@ from bwkernels.gemm.device.stream_k import Partials
 from bwkernels.gemm.device.sum_scales import ScaleReader
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Release, accumulator_of
-from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred
+from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred, DeferredButLast
 from bwkernels.gemm.sm90.fragments import TileScales
 from bwkernels.gemm.sm90.scaled import scaled
+from bwkernels.gemm.sm90.stagger import Stagger
 from bwkernels.gemm.sm90.wgmma import Trim
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.schedulers import Tiles
+from bwkernels.schedulers.static import StaticTiles
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     warp_rows = 32 if cutlass.const_expr(spec.signature.paneled == "m") else 16
     row = part * spec.group_rows + warp_rows * warp_in_group
     epilogue = Epilogue.of_warp(plan, shared, warp, row, Int32(0))
-    stores = _stores(epilogue)
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
+    stores = _stores(plan, epilogue, tiles)
     trim = Trim.of(spec, shared.b, plan.grid.width)
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
@@ -83,7 +85,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
             accumulator = scaled(accumulator, scales)
             sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
             fetched = _fetch_early(epilogue, work)
-            multiply_tile(shared, place, work, accumulator, operands, turns, stores)
+            stagger = Stagger.of_tile(spec, group, work, plan.lead, shared.operands.length)
+            multiply_tile(shared, place, work, accumulator, operands, turns, stagger, stores)
             if _has_whole_sum(plan, place, warp, tiles.current(), accumulator):
                 stores.take(accumulator, work, fetched)
             else:
@@ -109,6 +112,7 @@ def _multiply_tile(
     accumulator: Chained,
     operands: sync.Cursor,
     turns: Turns,
+    stagger: Stagger,
     stores: AtOnce | Deferred,
 ) -> None:
     """MMAs run on from one stage into the next, so a slot is released one step late."""
@@ -120,10 +124,12 @@ def _multiply_tile(
         _multiply_slot(shared, accumulator, operands, None)
         first += 1
     for k_block in cutlass.range(first, work.k_end, unroll=1):
+        stagger.hold(k_block)
         has_last = place.spec.max_trim == 0 or k_block > first
         _multiply_slot(shared, accumulator, operands, _release_of_last(operands, place, has_last))
         stores.step()
     turns.pass_on()
+    stagger.let_next_go()
     accumulator.finish(_release_of_last(operands, place))
 
 
@@ -135,6 +141,7 @@ def _promote_tile(
     accumulator: Promoting,
     operands: sync.Cursor,
     turns: Turns,
+    stagger: Stagger,
     stores: AtOnce | Deferred,
 ) -> None:
     """A stage is awaited and described during the one before, so its MMAs start without delay."""
@@ -143,13 +150,14 @@ def _promote_tile(
     _await_slot(place.spec, operands)
     accumulator.prepare_stage()
     for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
+        stagger.hold(k_block)
         operands.advance()
         tiles, following = (
             following,
             accumulator.describe(shared.a, shared.b, operands.current().stage),
         )
         has_next = k_block + 1 < work.k_end
-        meanwhile = partial(_look_ahead, accumulator, operands, turns, stores, has_next)
+        meanwhile = partial(_look_ahead, accumulator, operands, turns, stagger, stores, has_next)
         release = _release_of_last(operands, place)
         accumulator.multiply_and_add(*tiles, meanwhile, release)
 
@@ -159,6 +167,7 @@ def _look_ahead(
     accumulator: Promoting,
     operands: sync.Cursor,
     turns: Turns,
+    stagger: Stagger,
     stores: AtOnce | Deferred,
     has_next: cutlass.Boolean,
 ) -> None:
@@ -168,6 +177,7 @@ def _look_ahead(
         accumulator.prepare_stage()
     else:
         turns.pass_on()
+        stagger.let_next_go()
 
 
 @jit
@@ -243,8 +253,14 @@ def _scale_reader(shared: Shared, row: Int32) -> ScaleReader | None:
     return None if shared.sum_scales is None else shared.sum_scales.reader(row, Int32(0))
 
 
-def _stores(epilogue: Epilogue) -> AtOnce | Deferred:
-    return Deferred.empty(epilogue) if epilogue.store.spec.defers_stores else AtOnce(epilogue)
+def _stores(plan: Plan, epilogue: Epilogue, tiles: Tiles) -> AtOnce | Deferred:
+    if not plan.spec.defers_stores:
+        return AtOnce(epilogue)
+    deferred = Deferred.empty(epilogue)
+    if not plan.spec.stores_last_at_once:
+        return deferred
+    assert isinstance(tiles, StaticTiles)
+    return DeferredButLast(**vars(deferred), tiles=tiles, are_long=_has_long_tiles(plan))
 
 
 def _fetch_early(epilogue: Epilogue, work: Work) -> Fetched | None:
@@ -255,9 +271,13 @@ def _is_long_tile(plan: Plan, tiles: Tiles) -> cutlass.Boolean:
     """Whether the loop over the current tile's K blocks will take a step for each piece."""
     if plan.spec.signature.ragged:  # It may; the next tile will see for itself.
         return tiles.valid()
-    long = tiles.valid() & (plan.grid.k_blocks > len(plan.spec.pieces))
+    long = tiles.valid() & _has_long_tiles(plan)
     stream_k = plan.grid.stream_k
     return long if stream_k is None else long & (tiles.current() < stream_k.whole_tiles)
+
+
+def _has_long_tiles(plan: Plan) -> cutlass.Boolean:
+    return plan.grid.k_blocks > len(plan.spec.pieces)
 
 
 def _has_whole_sum(

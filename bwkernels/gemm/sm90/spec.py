@@ -29,7 +29,9 @@ _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles'
 _FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
 _SCALES_AHEAD = 6  # So many of the next stage's fit there beside the factors in use.
 _LONG_RUN = 192  # Columns. With scales, such a stage was timed as fast as one of two runs.
-_STREAM_K_DELAY = 64  # In columns of sums. With scales, stream-K's loop was timed 4% slower.
+_STREAM_K_DELAY = 128  # In columns of sums. With scales, stream-K's loop was timed 4 to 8% slower.
+# Elements. A smaller tile waits for its loads, and cannot make up for a warpgroup's delay.
+_LEAST_STAGGERED = 128 * 128
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -174,6 +176,31 @@ class Sm90Spec(KernelSpec):
         fits = self.consumer_groups < 3 and self.accumulators <= 128 and needed <= 200
         halves = self.signature.out_dtype.itemsize <= 2
         return fits and halves and not (self.pingpong or self.split_k > 1 or self.favours_streaming)
+
+    @property
+    def has_cheap_epilogue(self) -> bool:
+        # The assembler prepares the inputs ahead of both copies, which takes a few more registers.
+        needed = self.held_registers + self.fetched_registers + self.matrix_registers
+        return super().has_cheap_epilogue and (needed <= 200 or not self.signature.inputs)
+
+    @property
+    def stores_last_at_once(self) -> bool:
+        """Whether a kernel that defers can tell its last tile, which has nothing to hide behind."""
+        is_foreseeable = not (self.dynamic or self.stream_k or self.signature.ragged)
+        return self.defers_stores and is_foreseeable and self.has_cheap_epilogue
+
+    @property
+    def staggers(self) -> bool:
+        """Whether the warpgroups that share a tile can finish it one after another."""
+        return self.groups_per_tile > 1 and self.tile[0] * self.tile[1] >= _LEAST_STAGGERED
+
+    def lead(self, width: int, *, is_one_wave: bool) -> int:
+        if not self.staggers or self.tile[0] * width < _LEAST_STAGGERED:
+            return 0
+        # A warpgroup that waits holds its slots, which delays the loads for a next tile. And one
+        # that promotes cannot keep the tensor cores busy alone.
+        blocks = 3 if is_one_wave and not self.promotes else 2
+        return min(blocks, self.allotment(width).stages - 1)
 
     @property
     def _words(self) -> int:

@@ -54,8 +54,9 @@ class Sizes(NamedTuple):
     swizzle: int
     along_m: int
     prefetch: int  # K blocks to bring into L2 while the previous kernel still runs.
-    a_readers: int  # The clusters that load each part of A: one for each column of tiles.
-    b_readers: int
+    first_rows: int  # The rows of tiles, and the columns, that the first wave touches.
+    first_columns: int
+    lead: int  # The K blocks by which one of Hopper's warpgroups finishes a tile before the next.
     a_streams: int  # Whether A is so large, and read so few times, that L2 should not keep it.
     b_streams: int
     k_blocks: int  # Of one tile in one CTA.

@@ -92,6 +92,22 @@ class KernelSpec(Budget):
     def register_split(self) -> tuple[int, int] | None:
         """The registers of an epilogue thread and of any other, unless all have as many."""
 
+    def lead(self, width: int, *, is_one_wave: bool) -> int:
+        """The K blocks by which one warpgroup finishes a tile of this width before the next."""
+        return 0
+
+    @property
+    def has_cheap_epilogue(self) -> bool:
+        """Whether a second copy of the epilogue, for a case of its own, is worth compiling.
+
+        What that saves does not count beside an activation, whereas compiling that twice would. And
+        in a grouped result, each piece has to decide for itself.
+        """
+        types = self.signature
+        if types.cuts_result or types.quantizes:
+            return False
+        return types.fusion is None or not (types.fusion.activation or types.fusion.softmax)
+
     @property
     def spills(self) -> bool:
         """Whether a thread needs more registers than it has. The library avoids such kernels."""

@@ -55,10 +55,13 @@ class Epilogue:
     ) -> None:
         fetched = fetched or self.fetch(work)
         if self.exchange is not None:
-            self._reduce_and_write(self.exchange, accumulator, fetched, work)
-            return
-        for piece in self.store.spec.pieces:
-            self.write_piece(piece, accumulator, work, fetched)
+            self.exchange.send(accumulator)
+        if self.store.by_tma is None and self.store.spec.has_cheap_epilogue:
+            self._write_either_way(accumulator, work, fetched)
+        else:
+            self._write_pieces(accumulator, work, fetched)
+        if self.exchange is not None:
+            self.exchange.release()
 
     @jit
     def write_piece(
@@ -111,17 +114,36 @@ class Epilogue:
             self.exchange.finish()
 
     @jit
-    def _reduce_and_write(
-        self, exchange: Exchange, accumulator: Accumulator, fetched: Fetched | None, work: Work
+    def _write_either_way(
+        self, accumulator: Accumulator, work: Work, fetched: Fetched | None
+    ) -> None:
+        """Branch once for the tile, and not for each piece.
+
+        A small product runs this code only once. Each jump over the lanes' way of storing would
+        then wait for instructions that are not in the cache.
+        """
+        if self.store.result.by_tma != 0:
+            self.knowing(by_tma=True)._write_pieces(accumulator, work, fetched)
+        else:
+            self.knowing(by_tma=False)._write_pieces(accumulator, work, fetched)
+
+    def _write_pieces(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        if self.exchange is not None:
+            self._write_owned_pieces(self.exchange, accumulator, work, fetched)
+            return
+        for piece in self.store.spec.pieces:
+            self.write_piece(piece, accumulator, work, fetched)
+
+    @jit
+    def _write_owned_pieces(
+        self, exchange: Exchange, accumulator: Accumulator, work: Work, fetched: Fetched | None
     ) -> None:
         pieces = self.store.spec.pieces
-        exchange.send(accumulator)
         for number in cutlass.range_constexpr(len(pieces)):
             if exchange.owns(number):
                 piece = pieces[number]
                 total = exchange.total(number, accumulator.read(piece))
                 self.write(piece, self.compute(piece, total, fetched, work), work)
-        exchange.release()
 
     def _rounded(
         self, piece: Piece, sums: list[Any], fetched: Fetched | None, work: Work

@@ -57,7 +57,6 @@ class GatedWeight:
     slice_lines: Int32
     inner_step: Int32  # 0 where the weight is broadcast along the launch's inner batches, else 1.
     policy: Int64
-    turns: Int32
 
     @classmethod
     def build(
@@ -97,7 +96,6 @@ class GatedWeight:
             lines,
             Int32(gate.strides.inner != 0),
             side.policy(),
-            side.turns(),
         )
 
     @property
@@ -163,7 +161,6 @@ class PaneledWeight:
     gate: Operand | RaggedOperand
     up: TensorMap  # It differs from the gate's only in its address.
     columns: Int32  # Of each.
-    turns: Int32
 
     @property
     def tile_rows(self) -> Int32 | int:
@@ -229,5 +226,5 @@ def gated_weight(
 
     if spec.signature.paneled:
         gate, up = operand("b", columns), operand("b_up", columns)
-        return PaneledWeight(spec.gate_run, gate, up.map, Int32(columns), side.turns())
+        return PaneledWeight(spec.gate_run, gate, up.map, Int32(columns))
     return operand("b", 2 * columns)  # The product's own size is rounded up to whole groups.

@@ -23,16 +23,10 @@ class Side(NamedTuple):
 
     rows: Int64
     row_stride: Int64
-    readers: Int64  # The clusters that load each part of it.
     streams: Int64  # Whether L2 should let it go first.
 
     def policy(self) -> Int64:
         return select(self.streams != 0, _EVICT_FIRST, EVICT_NORMAL, Int64)
-
-    def turns(self) -> Int32:
-        """The clusters that take turns to prefetch a block: a power of two."""
-        readers = self.readers
-        return select(readers >= 4, select(readers >= 8, 8, 4), select(readers >= 2, 2, 1))
 
 
 class Box(NamedTuple):
@@ -88,7 +82,6 @@ class Operand:
     inner_step: Int32  # 0 where the operand is broadcast along that batch dimension, else 1
     outer_step: Int32
     policy: Int64
-    turns: Int32  # The clusters that take turns to prefetch a block: a power of two.
 
     @classmethod
     def build(
@@ -110,9 +103,8 @@ class Operand:
             last = divide(rows - 1, lines)[1] + 1
             edge = Edge(tensor_map.with_lines(last), Int32(rows) - last, last)
             tensor_map = tensor_map.with_lines(lines)
-        policy, turns = side.policy(), side.turns()
         steps = Int32(inner), Int32(outer)
-        return cls(layout, tensor_map, edge, Int32(rows), tile_rows, lines, *steps, policy, turns)
+        return cls(layout, tensor_map, edge, Int32(rows), tile_rows, lines, *steps, side.policy())
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
