@@ -50,7 +50,6 @@ def case(arch, a, b, **config):
         case(HOPPER, GROUP, BLOCK, tile=(128, 192, 128), cluster=PAIR),
         case(BLACKWELL, GROUP, BLOCK, tile=(256, 192, 128), cluster=PAIR),
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 256, 128), stream_k=True)),
-        wide(case(HOPPER, GROUP, BLOCK, tile=(192, 128, 128), cluster=(1, 2))),
         wide(case(HOPPER, GROUP, BLOCK, tile=(192, 128, 128), scheduler="dynamic")),
         wide(case(HOPPER, GROUP, BLOCK, tile=(64, 104, 256), pingpong=True)),
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 64, 128), pingpong=True)),

@@ -7,8 +7,9 @@ from bwkernels import GemmConfig
 from bwkernels.emulator import KernelFault
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from tests.gemm import test_groups
+from tests.gemm.test_fp8_blocks import BLOCK, GROUP, scaled
 from tests.gemm.test_kernels import check
-from tests.support import HOPPER, wide
+from tests.support import HOPPER, exact_product, wide
 
 pytestmark = pytest.mark.parametrize("target", [HOPPER], indirect=True)
 
@@ -38,6 +39,18 @@ def test_other_forms_of_tile_on_several_schedules(target, config, blocks):
     for seed in range(3):
         with target.seeded(seed):
             check(target, 400, 1000, 64 * blocks, config=config)
+
+
+@pytest.mark.parametrize("blocks", [STAGES - 1, STAGES, STAGES + 2])
+def test_the_loop_that_scales_its_sums_is_cut_in_two(target, blocks):
+    tiles = 2 * target.sm_count
+    a, x = scaled(target, GROUP, 128, 128 * blocks)
+    b, w = scaled(target, BLOCK, 256 * tiles, 128 * blocks)
+    out = target.poisoned(128, 256 * tiles)
+    config = GemmConfig(tile=(128, 256, 128), cluster=(1, 1), stages=STAGES)
+    bwkernels.gemm(a, b.t(), out=out, config=config)
+    target.check_equal(out, exact_product(x, w.T))
+    assert not target.emulated or hand_overs(target) == tiles * (blocks >= STAGES)
 
 
 def test_no_warpgroup_waits_where_one_rests(target):

@@ -8,9 +8,10 @@ import cutlass
 from cutlass import Int32, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, jit
+from bwkernels.dsl import Registers, divide, jit, select
 from bwkernels.gemm.device.epilogue.fusion import Fetched
 from bwkernels.gemm.device.epilogue.warp import Epilogue
+from bwkernels.gemm.device.load.operand import Descriptor
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.stream_k import Partials
 from bwkernels.gemm.device.sum_scales import ScaleReader
@@ -144,20 +145,46 @@ def _promote_tile(
     stagger: Stagger,
     stores: AtOnce | Deferred,
 ) -> None:
-    """A stage is awaited and described during the one before, so its MMAs start without delay."""
-    following = accumulator.describe(shared.a, shared.b, operands.current().stage)
+    """This loop has no time for a check in each turn, so a stagger cuts it in two instead."""
+    promote = partial(_promote_blocks, shared, place, work, accumulator, operands, turns, stores)
+    first = accumulator.describe(shared.a, shared.b, operands.current().stage)
     turns.take()
     _await_slot(place.spec, operands)
     accumulator.prepare_stage()
-    for k_block in cutlass.range(work.k_begin, work.k_end, unroll=1):
-        stagger.hold(k_block)
+    if cutlass.const_expr(place.spec.staggers):
+        begin = work.k_begin
+        while begin < work.k_end:
+            stagger.hold(begin)
+            end = select(begin < stagger.held_block, stagger.held_block, work.k_end)
+            promote(accumulator.describe(shared.a, shared.b, operands.current().stage), begin, end)
+            begin = end
+        stagger.let_next_go()
+    else:
+        promote(first, work.k_begin, work.k_end)
+
+
+@jit
+def _promote_blocks(
+    shared: Shared,
+    place: Place,
+    work: Work,
+    accumulator: Promoting,
+    operands: sync.Cursor,
+    turns: Turns,
+    stores: AtOnce | Deferred,
+    following: tuple[Descriptor, Descriptor],
+    begin: Int32,
+    end: Int32,
+) -> None:
+    """A stage is awaited and described during the one before, so its MMAs start without delay."""
+    for k_block in cutlass.range(begin, end, unroll=1):
         operands.advance()
         tiles, following = (
             following,
             accumulator.describe(shared.a, shared.b, operands.current().stage),
         )
         has_next = k_block + 1 < work.k_end
-        meanwhile = partial(_look_ahead, accumulator, operands, turns, stagger, stores, has_next)
+        meanwhile = partial(_look_ahead, accumulator, operands, turns, stores, has_next)
         release = _release_of_last(operands, place)
         accumulator.multiply_and_add(*tiles, meanwhile, release)
 
@@ -167,7 +194,6 @@ def _look_ahead(
     accumulator: Promoting,
     operands: sync.Cursor,
     turns: Turns,
-    stagger: Stagger,
     stores: AtOnce | Deferred,
     has_next: cutlass.Boolean,
 ) -> None:
@@ -177,7 +203,6 @@ def _look_ahead(
         accumulator.prepare_stage()
     else:
         turns.pass_on()
-        stagger.let_next_go()
 
 
 @jit

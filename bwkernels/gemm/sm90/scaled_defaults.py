@@ -35,15 +35,15 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
             *(_swapped(128, n, 128) for n in (64, 32, 16)),
             *(_swapped(64, 16, 256, split_k=split) for split in (1, 2, 4)),
         )
-    for_three_groups = 128 if has_blocks else 64
     return (
         *(make(128, n, 128, _PAIR) for n in (256, 224, 192, 160, 128, 96) if n <= widest),
         make(128, widest, 128, _PAIR, stream_k=True),
         *(make(128, n, 128) for n in (widest, 128, 64)),
         make(128, 128, 128, _ROW_PAIR),
-        *(make(192, for_three_groups, 128, cluster) for cluster in ((1, 1), _ROW_PAIR)),
+        make(192, 128 if has_blocks else 64, 128),
         *(make(64, n, 256) for n in (128, 96, 64)),
         *(make(128, 128, 128, split_k=split) for split in (2, 3, 4)),
+        make(128, 64, 128, split_k=2),
         *(make(64, 64, 256, split_k=split) for split in (2, 4)),
         *_FEW_ROWS,
     )

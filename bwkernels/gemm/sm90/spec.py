@@ -192,13 +192,16 @@ class Sm90Spec(KernelSpec):
     @property
     def staggers(self) -> bool:
         """Whether the warpgroups that share a tile can finish it one after another."""
+        # These have other work between their MMAs, so one alone leaves the tensor cores idle. That
+        # was timed to pay only for the widest tile with scales, whose stores are the most exposed.
+        if self.signature.converts or self.promotes:
+            return self.sum_scales is not None and self.tile[:2] == (128, 256)
         return self.groups_per_tile > 1 and self.tile[0] * self.tile[1] >= _LEAST_STAGGERED
 
     def lead(self, width: int, *, is_one_wave: bool) -> int:
         if not self.staggers or self.tile[0] * width < _LEAST_STAGGERED:
             return 0
-        # A warpgroup that waits holds its slots, which delays the loads for a next tile. And one
-        # that promotes cannot keep the tensor cores busy alone.
+        # A warpgroup that waits holds its slots, which delays the loads for a next tile.
         blocks = 3 if is_one_wave and not self.promotes else 2
         return min(blocks, self.allotment(width).stages - 1)
 

@@ -40,7 +40,7 @@ class Stagger:
         return cls(spec, group, lead, work.k_end - select(group > 0, lead, 0))
 
     def hold(self, k_block: Int32) -> None:
-        """Call this before each block's MMAs."""
+        """Wait if this is the held block. Call it before that block's MMAs."""
         if self.spec.staggers:
             ptx(f"bar.sync $0, {_TWO_WARPGROUPS};", self.group, when=k_block == self.held_block)
 
