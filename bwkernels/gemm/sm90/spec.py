@@ -32,6 +32,8 @@ _LONG_RUN = 192  # Columns. With scales, such a stage was timed as fast as one o
 _STREAM_K_DELAY = 128  # In columns of sums. With scales, stream-K's loop was timed 4 to 8% slower.
 # Elements. A smaller tile waits for its loads, and cannot make up for a warpgroup's delay.
 _LEAST_STAGGERED = 128 * 128
+_MOST_HELD_IN_TWO_EPILOGUES = 200  # Registers, with the inputs.
+_MOST_HELD_STAGGERED = 196  # Registers. The lead takes two more through the loop over K.
 
 _HALVES = (torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -181,7 +183,8 @@ class Sm90Spec(KernelSpec):
     def has_cheap_epilogue(self) -> bool:
         # The assembler prepares the inputs ahead of both copies, which takes a few more registers.
         needed = self.held_registers + self.fetched_registers + self.matrix_registers
-        return super().has_cheap_epilogue and (needed <= 200 or not self.signature.inputs)
+        has_room = needed <= _MOST_HELD_IN_TWO_EPILOGUES and not self.stream_k
+        return super().has_cheap_epilogue and (has_room or not self.signature.inputs)
 
     @property
     def stores_last_at_once(self) -> bool:
@@ -192,11 +195,15 @@ class Sm90Spec(KernelSpec):
     @property
     def staggers(self) -> bool:
         """Whether the warpgroups that share a tile can finish it one after another."""
+        if self.groups_per_tile == 1 or self.stream_k:  # Stream-K's tiles are too long to gain.
+            return False
+        if self.extra_registers + self.held_registers > _MOST_HELD_STAGGERED:
+            return False
         # These have other work between their MMAs, so one alone leaves the tensor cores idle. That
         # was timed to pay only for the widest tile with scales, whose stores are the most exposed.
         if self.signature.converts or self.promotes:
             return self.sum_scales is not None and self.tile[:2] == (128, 256)
-        return self.groups_per_tile > 1 and self.tile[0] * self.tile[1] >= _LEAST_STAGGERED
+        return self.tile[0] * self.tile[1] >= _LEAST_STAGGERED
 
     def lead(self, width: int, *, is_one_wave: bool) -> int:
         if not self.staggers or self.tile[0] * width < _LEAST_STAGGERED:
