@@ -67,14 +67,14 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
 def first_lines(choice: Choice, batches: int) -> tuple[int, int]:
     """The rows and the columns of tiles that the first wave touches, as `Swizzle` lays it out."""
     _, config, parts = choice
-    sides, step = (parts.tiles_m, parts.tiles_n), 1 if config.raster == "m" else -1
-    length, breadth = sides[::step]
-    if (whole_batches := min(parts.clusters // (length * breadth), batches)) > 0:
-        return whole_batches * parts.tiles_m, whole_batches * parts.tiles_n
+    rows, columns, along_m = parts.tiles_m, parts.tiles_n, config.raster == "m"
+    if (whole_batches := min(parts.clusters // (rows * columns), batches)) > 0:
+        return whole_batches * rows, whole_batches * columns
+    length, breadth = (rows, columns) if along_m else (columns, rows)
     band = min(config.swizzle or 1, breadth)
     along = min(ceil_div(parts.clusters, band), length)
     across = min(band * ceil_div(parts.clusters, band * length), breadth)
-    return (along, across) if step == 1 else (across, along)
+    return (along, across) if along_m else (across, along)
 
 
 def launch_strides(problem: Problem, name: str) -> Strides:
