@@ -36,6 +36,7 @@ from bwkernels.runtime.device import flagship, gpu
 from bwkernels.runtime.targets import on_meta
 
 STOCK, OURS, FUSED = "PyTorch", "bwkernels", "bwkernels with fuse_loss"
+NORMS, BOTH = "bwkernels with fuse_norms", "bwkernels with fuse_loss and fuse_norms"
 PARTS = ("warm-up", "eager", "training", "compiled", "compiled-training")
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -93,9 +94,10 @@ def build_models(arguments: argparse.Namespace) -> Models:
     with torch.device("cpu" if arguments.emulate else "cuda"):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     models = {STOCK: stock}
-    for name in (OURS, FUSED):
+    for name in (OURS, FUSED, NORMS, BOTH):
         models[name] = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
-        report = bwkernels.convert(models[name], fuse_loss=name == FUSED)
+        flags = {flag: flag in name for flag in ("fuse_loss", "fuse_norms")}
+        report = bwkernels.convert(models[name], **flags)
         if any(not each.endswith(".mlp.gate") for each in report.skipped):  # Routers are left.
             sys.exit(f"not all of the model was converted:\n{report}")
     return models
@@ -260,14 +262,15 @@ def main() -> None:
         print(f"\n| Task | {STOCK} | {OURS} | Speed-up |\n|---|---|---|---|")
         if "training" in arguments.only:
             time_training(models, arguments, compiled=False)
-        del models[FUSED]  # Generation has no loss, and the compiler fuses stock's.
+        pair = {name: models[name] for name in (STOCK, OURS)}  # The compiler fuses loss and norms.
         if "compiled-training" in arguments.only:
-            time_training(models, arguments, compiled=True)
+            time_training(pair, arguments, compiled=True)
         for model in models.values():
             model.eval()
-        for part in ("eager", "compiled"):
-            if part in arguments.only:
-                time_generation(models, arguments, compiled=part == "compiled")
+        if "eager" in arguments.only:
+            time_generation(pair | {NORMS: models[NORMS]}, arguments, compiled=False)
+        if "compiled" in arguments.only:
+            time_generation(pair, arguments, compiled=True)
 
 
 if __name__ == "__main__":

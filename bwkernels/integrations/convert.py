@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from bwkernels.integrations import experts
-from bwkernels.pytorch.conversion import mlp
+from bwkernels.pytorch.conversion import fused, mlp, norm
 from bwkernels.pytorch.conversion.kind import Fuser, Kind, Limits
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
 from bwkernels.pytorch.conversion.quantized_weight import held_by
@@ -24,6 +24,7 @@ def convert(
     activations: str | None = None,
     skip: Iterable[str] = (),
     fuse_loss: bool = False,
+    fuse_norms: bool = False,
     use_2cta: bool | None = None,
     batch_invariant: bool = False,
     max_sms: int | None = None,
@@ -45,6 +46,8 @@ def convert(
         skip: `fnmatch` patterns of the qualified names to leave, with all that they contain.
         fuse_loss: Make a causal language model of transformers use `linear_cross_entropy` when it
             is given `labels`. It then returns no logits.
+        fuse_norms: Make each RMS norm that is spelled out in small operators call PyTorch's single
+            kernel for it, except under `torch.compile`.
         use_2cta: Passed to each product, as for `gemm`. So are `batch_invariant` and `max_sms`.
 
     Raises:
@@ -52,10 +55,11 @@ def convert(
         ValueError: An argument has a wrong value. The model is unchanged after either error.
     """
     check_model(model)
-    if not isinstance(fuse_loss, bool):
-        raise TypeError(f"fuse_loss must be True or False, got {fuse_loss!r}")
+    for name, flag in {"fuse_loss": fuse_loss, "fuse_norms": fuse_norms}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     kinds, limits = _kinds(), Limits(use_2cta, batch_invariant, max_sms)
-    fusers = _fusers(model, fuse_loss)
+    fusers = _fusers(model, fuse_loss, fuse_norms)
     quantizer = Quantizer.of(weights, activations, _heads(model) if fuse_loss else ())
     report = convert_modules(model, kinds, limits, skip, fusers, quantizer)
     experts.share_choice(model)
@@ -88,8 +92,9 @@ def _kinds() -> list[Kind]:
     return kinds
 
 
-def _fusers(model: nn.Module, fuse_loss: bool) -> list[Fuser]:
+def _fusers(model: nn.Module, fuse_loss: bool, fuse_norms: bool) -> list[Fuser]:
     fusers, has_language_model = [Fuser(mlp.fuse, mlp.restore)], False
+    fusers.append(Fuser(norm.fuse if fuse_norms else lambda _: None, fused.restore))
     if "transformers.modeling_utils" in sys.modules:
         from bwkernels.integrations import causal_lm
 

@@ -65,7 +65,7 @@ class Kind(Protocol):
 
 
 class Fuser(NamedTuple):
-    """Fuses products of several layers, in a module whose layers have been converted."""
+    """Fuses the steps of a module's forward, once the model's layers have been converted."""
 
     fuse: Callable[[nn.Module], Outcome | None]  # None if the module is not of its sort.
     restore: Callable[[nn.Module], None]

@@ -16,7 +16,7 @@ from bwkernels import torch_private
 from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.request import Request
 from bwkernels.pytorch import compiled
-from bwkernels.pytorch.conversion import classes, obstacles, quantized_shortcut
+from bwkernels.pytorch.conversion import fused, obstacles, quantized_shortcut
 from bwkernels.pytorch.conversion.kind import Converted, Outcome, StandIn
 from bwkernels.pytorch.conversion.layer import Layer, may_be_bypassed
 from bwkernels.pytorch.conversion.mlp_form import Form, form_of
@@ -34,10 +34,10 @@ class _Fusion(NamedTuple):
     settings: frozenset[str]  # The attributes that the forward may have read.
 
 
-class FusedMlp(Converted):
-    """What `classes.overlay` puts before the class of an MLP. Pickles name this class."""
+class FusedMlp(fused.Fused, Converted):
+    """What goes before the class of an MLP. Pickles name this class."""
 
-    fusion_of_bwkernels: _Fusion | None = None
+    fusion_of_bwkernels: _Fusion | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fusion = self.fusion_of_bwkernels
@@ -49,17 +49,6 @@ class FusedMlp(Converted):
                 return super().forward(x)
             y = _fused_product(fusion, x)
         return y if form.dropout is None else getattr(self, form.dropout)(y)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        fusion = self.fusion_of_bwkernels
-        if fusion and name in fusion.settings and value is not vars(self).get(name):
-            vars(self).pop("fusion_of_bwkernels")
-        super().__setattr__(name, value)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript cannot compile this forward, so it gets the module's own."""
-        restore(self)
-        return self
 
     def stand_ins(self, dtype: torch.dtype | None) -> Iterator[StandIn]:
         fusion = self.fusion_of_bwkernels
@@ -194,8 +183,7 @@ def _still_holds(module: nn.Module, fusion: _Fusion, x: Any) -> bool:
 
 def restore(module: nn.Module) -> None:
     if isinstance(module, FusedMlp):
-        vars(module).pop("fusion_of_bwkernels", None)
-        classes.remove_overlay(module)
+        fused.restore(module)
 
 
 def fuse(module: nn.Module) -> Outcome | None:
@@ -211,12 +199,8 @@ def fuse(module: nn.Module) -> Outcome | None:
     others = tuple(each for each in inner if each is not last)
     if reason := _obstacle(module, ups, [down, *others]) or _in_formats(form, ups, down):
         return Outcome(False, f"not fused, since {reason}")
-    settings = frozenset(vars(module).keys() - vars(nn.Module()).keys() - {"forward"})
-    children = torch_private.children_of(module)
-    classes.overlay(module, FusedMlp)
-    vars(module)["fusion_of_bwkernels"] = _Fusion(
-        form, children, tuple(ups), down, others, settings
-    )
+    children, settings = torch_private.children_of(module), fused.settings_of(module)
+    fused.install(module, FusedMlp, _Fusion(form, children, tuple(ups), down, others, settings))
     return down.outcome_of_fusing(f"bwkernels.mlp({form.activation})")
 
 

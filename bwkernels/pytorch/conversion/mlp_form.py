@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from bwkernels.pytorch.conversion.layer import Layer
-from bwkernels.pytorch.conversion.mlp_trace import traced
+from bwkernels.pytorch.conversion.mlp_trace import name_of, traced
 from bwkernels.torch_private import without_dispatch_modes
 
 _ACTIVATIONS: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {  # By plain and gated name.
@@ -113,23 +113,19 @@ def _is_dropout(module: nn.Module, node: fx.Node) -> bool:
     return is_module and isinstance(module.get_submodule(str(node.target)), nn.Dropout)
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
 def _described(module: nn.Module, node: fx.Node) -> str:
-    if _is_dropout(module, node) or "dropout" in _name(node):
+    if _is_dropout(module, node) or "dropout" in name_of(node):
         return "a dropout"
     if node.op == "call_module":
         return f"a {type(module.get_submodule(str(node.target))).__name__}"
     if node.op == "get_attr":
         return f"the tensor {node.target}, a scale or the like,"
-    return "a scale" if _name(node) in ("mul", "truediv", "div") else f"a call of {_name(node)}"
+    return "a scale" if name_of(node) in ("mul", "truediv", "div") else f"a call of {name_of(node)}"
 
 
 def _is_harmless(node: fx.Node) -> bool:
     """Whether the node treats all rows alike, and has no threshold that sample values may miss."""
-    name = _name(node)
+    name = name_of(node)
     if node.op == "call_module" or name not in _POINTWISE | _PARTING:
         return False
     if name in ("getitem", "getattr"):

@@ -29,6 +29,11 @@ def traced(module: nn.Module, *, training: bool) -> Trace | None:
     return Trace(graph, any(_differs(vars(each), before) for each, before in tracer.copies))
 
 
+def name_of(node: fx.Node) -> str:
+    """The name of a node's function, method or attribute."""
+    return str(getattr(node.target, "__name__", node.target))
+
+
 class _Tracer(fx.Tracer):
     """Looks inside every module that has no weights and is no dropout. It calls no hook."""
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from bwkernels.pytorch.conversion import classes
 from bwkernels.pytorch.conversion.bypass import names_in_forward
-from bwkernels.pytorch.conversion.mlp_trace import traced
+from bwkernels.pytorch.conversion.mlp_trace import name_of, traced
 
 # A forward that reads anything else, such as a flag, may do something else on another day.
 _NAMES = {"weight", "bias", "T", "mT", "t", "matmul", "linear", "F", "torch", "nn", "functional"}
@@ -42,6 +42,6 @@ def _spelled(value: Any) -> str:
     """The formula of a traced value. The argument keeps its name, which callers may use."""
     if not isinstance(value, fx.Node):
         return str(value)
-    name = str(getattr(value.target, "__name__", value.target))
+    name = name_of(value)
     arguments = ", ".join(map(_spelled, (*value.args, *value.kwargs.items())))
     return f"{name}({arguments})" if arguments else name
