@@ -115,7 +115,7 @@ def _fit_and_report(timings: trials.Timings) -> tuple[Figures, bool]:
     groups = {
         "outside the fit": unseen,
         "in the fit": [trial for trial in spaced if trial.dtype == torch.bfloat16],
-        "in the fit, 8 bits": [trial for trial in spaced if trial.dtype != torch.bfloat16],
+        "in the fit, low precision": [trial for trial in spaced if trial.dtype != torch.bfloat16],
     }
     lines, means = [], {}
     for group in filter(groups.get, groups):

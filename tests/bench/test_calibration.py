@@ -48,7 +48,7 @@ class MadeUpGpu:
         (height, width, depth), pair = config.tile, 1 + config.use_2cta
         rows, width = height // pair, width - config.trim
         size = math.prod(config.cluster) * config.split_k
-        at_once = 37 if config.mixed_clusters else {1: 148, 2: 74, 4: 33, 8: 15}[size]
+        at_once = 37 if config.mixed_clusters else (148, 74, 45, 33, 26, 22, 15, 15)[size - 1]
         tiles = math.ceil(m / rows / config.cluster[0]) * math.ceil(n / width / config.cluster[1])
         k = math.ceil(shape.k / depth / config.split_k) * depth
         mma = max(rows, 128 // pair) * max(width, 48) * k / 3.5e6
@@ -96,7 +96,7 @@ def test_refitting_the_h100s_timings_gives_the_shipped_constants():
         unseen.regrets(unseen.predicted(figures, CHAINED)).mean() for figures in (HOPPER, start)
     )
     assert regret < min(0.025, guessed)
-    assert H100_TIMINGS.stat().st_size < 170_000
+    assert H100_TIMINGS.stat().st_size < 230_000
 
 
 def test_the_shipped_constants_choose_well_on_timings_that_they_were_not_fitted_to():

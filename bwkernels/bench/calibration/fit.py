@@ -15,7 +15,14 @@ import dataclasses
 import numpy as np
 
 from bwkernels.bench.calibration.samples import Samples
-from bwkernels.gemm.choose.cost.figures import HOPPER, QUICK_ORDER, Figures, bounds, figures_of
+from bwkernels.gemm.choose.cost.figures import (
+    HOPPER,
+    QUICK_ORDER,
+    QUICK_SM_ORDER,
+    Figures,
+    bounds,
+    figures_of,
+)
 from bwkernels.gemm.choose.table import Column
 
 _NEAR = 0.08  # A config that loses by this share has 1/e of a winner's say.
@@ -71,7 +78,7 @@ HOPPER_GUESS = Figures(
     first_draw=0.5,
     last_store=30e3,
     blend=QUICK_ORDER,
-    sm_blend=12,
+    sm_blend=QUICK_SM_ORDER,
 )
 
 
@@ -82,10 +89,10 @@ def starting_point(arch: str) -> Figures:
 
 
 def fit(samples: Samples, start: Figures) -> Figures:
-    """The constants that suit the samples best, to three digits. `blend` stays as it is."""
+    """The constants that suit the samples best, to three digits. The norms keep their orders."""
     from scipy.optimize import least_squares
 
-    names = [name for name in vars(start) if name != "blend"]
+    names = [name for name in vars(start) if not name.endswith("blend")]
     origin = np.log([getattr(start, name) for name in names])
     say = np.exp(-samples.losses / _NEAR) + _LEAST_SAY
     say /= samples.spread(samples.total(say))

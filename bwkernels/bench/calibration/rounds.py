@@ -25,7 +25,9 @@ from bwkernels.runtime.device import Device
 DEFAULT_SHAPES, DEFAULT_CANDIDATES = 250, 24
 FEWEST_SHAPES = 5  # Every fifth is held out.
 
-_LOW_PRECISIONS = ("fp8", "fp8_weights", "fp8_block")  # They have constants of their own.
+# They have constants of their own.
+_LOW_PRECISIONS = ("fp8", "fp8_weights", "fp8_block", "int4_weights")
+_MOST_LOW_PRECISION_FLOPS = 6e11  # Of the suite's shapes. The random ones are seldom so large.
 _SHAPES_FOR_EACH_LOW_PRECISION = 12  # There is one shape in each of these for so many in bfloat16.
 _MOST_CHAINED_FLOPS = 3e10  # In a longer product, it hardly matters what came before.
 _SLOWEST = 2.0  # A config that is predicted to take so many times longer is not timed.
@@ -63,9 +65,10 @@ def plan(card: Device, shapes: int, candidates: int) -> list[Round]:
         for place, shape in enumerate(model_shapes(shapes), start=1)
     ]
     suite = [shape for shape in builtin_suite() if shape.aligned]
+    few = model_shapes(shapes // _SHAPES_FOR_EACH_LOW_PRECISION, seed=1, only_nt=True)
     if shapes > 2 * len(suite):
         cases += [(shape, torch.bfloat16, False) for shape in suite]
-    few = model_shapes(shapes // _SHAPES_FOR_EACH_LOW_PRECISION, seed=1, only_nt=True)
+        few += [x for x in suite if x.layout == "nt" and x.flops <= _MOST_LOW_PRECISION_FLOPS]
     cases += [(shape, dtype, False) for dtype in _LOW_PRECISIONS for shape in few]
     return list(_rounds(card, cases, candidates))
 

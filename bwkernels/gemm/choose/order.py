@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.bands import WEIGHTS, WIDEST, bands_for
 from bwkernels.gemm.choose.partition import Partition
 from bwkernels.gemm.choose.table import Column, Extents, Table
@@ -48,6 +49,11 @@ class Sharing:
             distinct.append(bands.distinct.reshape(2, -1))
         self._first_grid = np.concatenate(first_grids).astype(float)
         self._distinct = np.concatenate(distinct, axis=1)
+        # A loose SM uses the link of some GPC all the same, and which one differs between cards.
+        # So the worst run is joined by a stranger, whose row and column it does not share. The
+        # timings show no such cost where K is split.
+        meets_loose = [gpcs.dealing(int(size), device).loose > 0 for size in table.cluster_size]
+        self._strangers = 1.0 * (meets_loose & (table.traits.split_k == 1))
 
     def order(self, parts: Partition, run: Column, by_gpc: bool = True) -> Order:
         """`run` is the number of clusters in the fullest GPC."""
@@ -61,7 +67,7 @@ class Sharing:
     def _distinct_in_run(self, parts: Partition) -> Column:
         first = self._first_grid.take((self._first_at + parts.tiles_m).astype(int), mode="clip")
         grid = np.where(parts.tiles <= self._most, first + parts.tiles_n, 0.0)
-        return self._distinct.take((self._distinct_at + grid).astype(int), axis=1)
+        return self._distinct.take((self._distinct_at + grid).astype(int), axis=1) + self._strangers
 
 
 def for_l2(

@@ -13,7 +13,7 @@ from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
-from bwkernels.gemm.choose.table import KEPT_SIZES, Column, Extents, Table
+from bwkernels.gemm.choose.table import Column, Extents, Table
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
@@ -63,7 +63,7 @@ class Ranker:
         self._most_tiles = np.array([usual, *[np.where(gpc_rows, by_gpc, 0)] * 2])
         self._largest_by_gpc = float((self._most_tiles[-1] * table.cluster_area).max())
         has_both = table.dynamic.any() and not table.dynamic.all()
-        self._fit_to_tiles = functools.lru_cache(KEPT_SIZES)(self._fit_to_tiles_anew)
+        self._whole_block = model.block_of(figures, self._costs, table.all_rows)
         self._margin = _FIXED_SCHEDULE_MARGIN * ~table.dynamic if has_both else None
 
     def resident(self, row: int) -> int:
@@ -83,19 +83,17 @@ class Ranker:
     def rank(self, problem: Extents) -> "Ranking":
         by_gpc = problem.m * problem.n * problem.batch_count <= self._largest_by_gpc
         parts, load, order = self.workload(problem, by_gpc)
-        block, most_tiles = self._fit_to_tiles(*self.table.within_tiles(problem))
+        fills_tiles = self.table.within_tiles(problem) == self.table.largest_tile
+        block = self._whole_block if fills_tiles else None
         times = model.microseconds(self._figures, self._costs, load, order, CHAINED, block)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
             margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.
             times[0] += margin * np.maximum(times[0] - _FIXED_SCHEDULE_FREE, 0.0)
-        np.putmask(times, parts.tiles > (most_tiles if by_gpc else most_tiles[0]), np.inf)
+        is_barred = parts.tiles > (self._most_tiles if by_gpc else self._most_tiles[0])
+        if not fills_tiles:  # Some rows may be needlessly wide.
+            is_barred |= load.real_rows[1] <= self.table.narrower_share
+        np.putmask(times, is_barred, np.inf)
         return Ranking(self, problem, parts, times)
-
-    def _fit_to_tiles_anew(self, m: int, n: int) -> tuple[model.Block, Column]:
-        """The times of a K block, and `_most_tiles` less the rows that are needlessly wide."""
-        real_rows = self.table.real_rows(m, n)
-        most_tiles = np.where(real_rows[1] <= self.table.narrower_share, 0, self._most_tiles)
-        return model.block_of(self._figures, self._costs, real_rows), most_tiles
 
 
 class Ranking(NamedTuple):

@@ -23,7 +23,9 @@ from bwkernels.gemm.spec.layout import round_up
 
 Column = npt.NDArray[Any]
 
-KEPT_SIZES = 128  # Results for problems that end within a tile. M has up to 64 such values.
+# The results that are kept for recent sizes. With many, each new one would land on fresh pages of
+# memory, whose faults take longer than working it out.
+KEPT_SIZES = 1
 
 
 class Extents(NamedTuple):
@@ -71,7 +73,9 @@ class Table:
         self.cluster_tile = columns(lambda spec, width: spec.cluster_tile(width))
         self.cluster_height, self.cluster_width = self.cluster_tile
         self._longest_side = int(self.cluster_tile.max())
-        self.real_rows = functools.lru_cache(KEPT_SIZES)(self._real_rows)
+        self.largest_tile = self._longest_side, self._longest_side
+        self.all_rows = np.ones_like(self.cluster_tile)
+        self.spans = functools.lru_cache(KEPT_SIZES)(self._spans)
         self.cluster_area = self.cluster_height * self.cluster_width
         self.flatness = self.cluster_width / self.cluster_height
         self.cluster_depth = column(lambda spec: float(spec.tile[2] * spec.split_k))
@@ -103,9 +107,13 @@ class Table:
         """M and N cut down to the largest tile, which leaves them the same `real_rows`."""
         return min(problem.m, self._longest_side), min(problem.n, self._longest_side)
 
-    def _real_rows(self, m: int, n: int) -> Column:
+    def real_rows(self, m: int, n: int) -> Column:
         """For A and for B, the share of a tile's rows that lie inside the operand."""
-        return np.minimum(self.sides(Extents(m, n, 1, 1)) / self.cluster_tile, 1.0)
+        return np.minimum(self.spans(m, n), self.all_rows)
+
+    def _spans(self, m: int, n: int) -> Column:
+        """How many of a cluster's tiles each of the `sides` is long."""
+        return self.sides(Extents(m, n, 1, 1)) / self.cluster_tile
 
 
 def table_for(demands: Demands) -> Table:

@@ -7,9 +7,9 @@ from bwkernels.gemm.backend import backend_for
 
 # Beyond these bounds, the powers that the model takes could overflow or lose all their digits.
 _LEAST, _MOST, _ORDERS = 1e-9, 1e9, (1, 20)
-# The shipped and the fitted `blend`. Three products are much quicker than a power, and any order
-# from 4 to 8 ranks kernels about as well.
-QUICK_ORDER = 6
+# The shipped and the fitted `blend` and `sm_blend`. Powers of two are quick to work out, and these
+# rank kernels as well as any orders do.
+QUICK_ORDER, QUICK_SM_ORDER = 8, 4
 
 
 @dataclass(frozen=True)
@@ -87,48 +87,48 @@ def bounds(name: str) -> tuple[float, float]:
 # These are what `bwkernels calibrate --load tests/bench/data/h100-timings.json` prints. They are
 # fitted together to rank kernels well, and are no measurements of the parts that they name.
 HOPPER = Figures(
-    steps=193000,
-    narrowest=55.4,
-    narrowest_widening=104,
-    widening=27.1,
-    promotion=0.000425,
-    lone_group=0.181,
+    steps=206000,
+    narrowest=64,
+    narrowest_widening=101,
+    widening=37.4,
+    promotion=0.000153,
+    lone_group=0.152,
     mixed=1,
-    sustained=344000,
-    feed_power=0.0991,
-    feed=120000,
-    split_line=0.134,
-    split_sector=0.576,
-    latency=1.16,
-    quickest_block=0.182,
-    l2=54600,
-    chance=1.2,
-    repeats=0.108,
-    split_repeats=0.206,
-    multicast=0.0385,
-    memory=0.948,
-    short_rows=0.125,
-    writes=0.446,
-    tile=0.449,
-    jump=0.0014,
-    exposed=26400,
-    deferred=32700,
-    ragged=42000,
-    transposed=181000,
-    split=0.0288,
-    split_rate=25700,
-    stream=2.67,
-    stream_rate=19700,
-    start=3.87,
-    dependent=0.0692,
-    chained_start=1.25,
-    late_start=1.14,
-    crowded=0.563,
-    cluster=0.0782,
-    first_draw=1.22,
-    last_store=31400,
+    sustained=258000,
+    feed_power=0.0801,
+    feed=184000,
+    split_line=0.0653,
+    split_sector=0.49,
+    latency=0.843,
+    quickest_block=0.142,
+    l2=56000,
+    chance=1.19,
+    repeats=0.168,
+    split_repeats=0.178,
+    multicast=0.032,
+    memory=0.952,
+    short_rows=0.12,
+    writes=0.456,
+    tile=0.541,
+    jump=0.00193,
+    exposed=41300,
+    deferred=45500,
+    ragged=38400,
+    transposed=192000,
+    split=0.0195,
+    split_rate=22100,
+    stream=2.7,
+    stream_rate=15300,
+    start=4.02,
+    dependent=0.0705,
+    chained_start=1.49,
+    late_start=0.993,
+    crowded=0.485,
+    cluster=0.0422,
+    first_draw=1.45,
+    last_store=22400,
     blend=QUICK_ORDER,
-    sm_blend=9.65,
+    sm_blend=QUICK_SM_ORDER,
 )
 # No Blackwell was timed. Its tensor cores do twice the work in a clock. The other rates are set so
 # that the model agrees with the tiles that others have published for a B200.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bwkernels.gemm.choose.cost.figures import QUICK_ORDER, Figures
+from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import Costs
 from bwkernels.gemm.choose.gpcs import Room
 from bwkernels.gemm.choose.order import Order
@@ -53,9 +53,9 @@ class Block(NamedTuple):
 
 def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
     loads = costs.loads * real_rows
-    feed, power, repeats = loads[:3].sum(axis=1)
-    one_sm = (costs.block_limits + feed**figures.sm_blend) ** (1 / figures.sm_blend)
-    return Block(one_sm, costs.power + power, repeats, loads[3])
+    both = loads[:3, 0] + loads[:3, 1]
+    one_sm = _root(costs.block_limits + _raised(both[0], figures.sm_blend), figures.sm_blend)
+    return Block(one_sm, costs.power + both[1], both[2], loads[3])
 
 
 def microseconds(
@@ -99,9 +99,21 @@ def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: 
     if order.for_gpcs is not None:
         by_design = block.distinct * order.for_gpcs
         limits.append((by_design[0] + by_design[1] + block.repeats) * load.gpc_blocks)
-    each = np.array(limits)
-    raised = np.square(each * each * each) if figures.blend == QUICK_ORDER else each**figures.blend
-    return (raised[0] + raised[1] + raised[2] + raised[3:]) ** (1 / figures.blend)
+    raised = _raised(np.array(limits), figures.blend)
+    return _root(raised[0] + raised[1] + raised[2] + raised[3:], figures.blend)
+
+
+def _raised(x: Column, order: float) -> Column:
+    """A power takes as long as ten squares, which is why the shipped orders are powers of two."""
+    while order % 2 == 0:
+        x, order = np.square(x), order / 2
+    return x if order == 1 else x**order
+
+
+def _root(x: Column, order: float) -> Column:
+    while order % 2 == 0:
+        x, order = np.sqrt(x), order / 2
+    return x if order == 1 else x ** (1 / order)
 
 
 def load_of(
@@ -119,7 +131,7 @@ def load_of(
         changes,
         parts.k_blocks * parts.tiles * room.gpu_share,
         blocks * run * room.gpc_share,
-        table.real_rows(*table.within_tiles(problem)),
+        table.real_rows(problem.m, problem.n),
         parts.clusters <= room.half,
         streams,
         per_byte * _read_bytes(table, problem, parts, device),
