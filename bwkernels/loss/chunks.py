@@ -64,7 +64,8 @@ def chunk_size(tokens: int, hidden: int, sums_weight: bool) -> int:
     """
     if sums_weight and tokens <= hidden:  # The float32 sums would take more than all the logits.
         return tokens
-    count = max(2 if sums_weight and tokens >= 4 * hidden else 4, ceil_div(tokens, MAX_CHUNK))
+    fewest = (2 if tokens >= 4 * hidden else 3) if sums_weight else 4
+    count = max(fewest, ceil_div(tokens, MAX_CHUNK))
     return min(tokens, round_up(ceil_div(tokens, count), TILE_ROWS))
 
 

@@ -43,20 +43,22 @@ class Sum(NamedTuple):
 def weight_sums(gradient: Tensor, *, in_one_step: bool) -> list[Sum]:
     """The parts of the weight's gradient, in the order in which the last chunk must finish them.
 
-    A bfloat16 gradient is unused until then. So the float32 sums of its last third lie in its own
-    first two thirds, which saves a third of their memory.
+    A bfloat16 gradient is unused until then. So the float32 sums of its last three sevenths lie in
+    its own first six. The last seventh is finished first, which frees the place of the two before.
     """
-    if in_one_step or gradient.dtype == torch.float32:
+    if in_one_step or gradient.dtype == torch.float32 or gradient.numel() == 0:
         return [Sum(slice(None), gradient, gradient)]
     rows, columns = gradient.shape
-    split = min(rows, round_up(ceil_div(2 * rows, 3), _TILE_ROWS))
-    first = Sum(
-        slice(split), gradient.new_empty(split, columns, dtype=torch.float32), gradient[:split]
-    )
-    if split == rows or columns == 0:
-        return [first]
-    borrowed = gradient.view(-1)[: 2 * (rows - split) * columns].view(torch.float32)
-    return [Sum(slice(split, None), borrowed.view(-1, columns), gradient[split:]), first]
+    last = min(rows, round_up(ceil_div(6 * rows, 7), _TILE_ROWS))
+    middle = min(last, round_up(ceil_div(2 * last, 3), _TILE_ROWS))
+    borrowed = gradient.view(-1)[: 2 * (rows - middle) * columns].view(torch.float32)
+    borrowed = borrowed.view(rows - middle, columns)
+    parts = [
+        (slice(last, rows), borrowed[last - middle :]),
+        (slice(middle, last), borrowed[: last - middle]),
+        (slice(middle), gradient.new_empty(middle, columns, dtype=torch.float32)),
+    ]
+    return [Sum(part, running, gradient[part]) for part, running in parts if len(running)]
 
 
 def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, *, may_overwrite: bool) -> Tensor:
