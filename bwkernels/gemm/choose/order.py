@@ -49,7 +49,7 @@ class Sharing:
             distinct.append(bands.distinct.reshape(2, -1))
         self._first_grid = np.concatenate(first_grids).astype(float)
         self._distinct = np.concatenate(distinct, axis=1)
-        # A loose SM uses the link of some GPC all the same, and which one differs between cards.
+        # A loose SM uses the link of some GPC all the same, and the driver does not say which.
         # So the worst run is joined by a stranger, whose row and column it does not share. The
         # timings show no such cost where K is split.
         meets_loose = [gpcs.dealing(int(size), device).loose > 0 for size in table.cluster_size]
