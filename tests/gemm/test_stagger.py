@@ -5,6 +5,7 @@ import pytest
 import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.emulator import KernelFault
+from bwkernels.gemm.launch import sizes
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from tests.gemm import test_groups
 from tests.gemm.test_fp8_blocks import BLOCK, GROUP, scaled
@@ -65,5 +66,6 @@ def test_a_lead_of_the_whole_ring_would_hang(target, monkeypatch):
     if not target.emulated:
         pytest.skip("a GPU would not come back")
     monkeypatch.setattr(Sm90Spec, "lead", lambda *_, **__: STAGES)
+    monkeypatch.setattr(sizes, "_sizes_by_width", sizes._sizes_by_width.__wrapped__)  # Uncached.
     with bwkernels.emulate(HOPPER), pytest.raises(KernelFault, match="deadlock"):
         check(target, 128, 128, 64 * (STAGES + 3), config=TWO)

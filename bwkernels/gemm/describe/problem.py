@@ -118,9 +118,11 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
 
     fusion = _fusion(request, tuple(map(settled, inputs)), b, rounded_to)
     layout = a.k_major, b.k_major, out_n_major
-    signature = Signature(a.element, b.element, out.dtype, *layout, fusion, a.block_scale)
-    signature = dataclasses.replace(signature, sum_scales=sum_scales.of_request(request))
-    signature = dataclasses.replace(signature, weight_scale=a.weight_scale or b.weight_scale)
+    signature = Signature(
+        *(a.element, b.element, out.dtype, *layout, fusion, a.block_scale),
+        sum_scales=sum_scales.of_request(request),
+        weight_scale=a.weight_scale or b.weight_scale,
+    )
     signature, groups = grouping.grouped(request, signature)
     rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups
     problem = Problem(m, product_n, k, signature, batches, views, *rest)

@@ -1,5 +1,6 @@
 """The numbers of a launch that follow from its shapes and its choice of kernel."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.heuristics import Choice
 from bwkernels.gemm.describe.problem import Problem
 from bwkernels.gemm.spec.arguments import Sizes, Strides
+from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import ceil_div
 from bwkernels.runtime.device import Device
 
@@ -42,7 +44,7 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         outer_batches=problem.batches[-2],
         tma_store=can_store and streamed.issuperset(problem.in_place),
         width=parts.width,
-        **spec.allotment(parts.width)._asdict(),
+        **_sizes_by_width(spec, parts.width, parts.tiles <= parts.clusters),
         clusters=parts.tiles if spec.steals_launches else parts.clusters,
         ordered_clusters=min(parts.clusters, parts.whole_tiles) if config.gpc_order else 0,
         loose_clusters=dealing.loose,
@@ -52,7 +54,6 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         prefetch=min(config.prefetch or 0, parts.k_blocks),
         first_rows=first_rows,
         first_columns=first_columns,
-        lead=spec.lead(parts.width, is_one_wave=parts.tiles <= parts.clusters),
         a_streams=parts.tiles_n <= 2 and problem.m >= 4 * problem.n,
         b_streams=parts.tiles_m <= 2 and problem.n >= 4 * problem.m,
         k_blocks=parts.k_blocks,
@@ -62,6 +63,11 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         stream_share=parts.share,
         **problem.groups._asdict(),
     )
+
+
+@functools.lru_cache(maxsize=1024)  # They take a tenth of the time of preparing a call.
+def _sizes_by_width(spec: KernelSpec, width: int, is_one_wave: bool) -> dict[str, int]:
+    return spec.allotment(width)._asdict() | {"lead": spec.lead(width, is_one_wave=is_one_wave)}
 
 
 def first_lines(choice: Choice, batches: int) -> tuple[int, int]:
