@@ -23,8 +23,8 @@ from bwkernels.gemm.spec.layout import round_up
 
 Column = npt.NDArray[Any]
 
-# The results that are kept for recent sizes. With many, each new one would land on fresh pages of
-# memory, whose faults take longer than working it out.
+# One ranking asks twice for its problem's `spans`. If those of many sizes were kept, each new one
+# would land on fresh pages of memory, whose faults take longer than working it out.
 KEPT_SIZES = 1
 
 
