@@ -20,6 +20,12 @@ _FEW_ROWS = (
 
 
 def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
+    # A gated result that is quantized needs the widest tile, which spills if K is split in two.
+    is_tight = signature.quantizes and signature.gated and not signature.ragged
+    return tuple(x for x in _listed(signature) if not (is_tight and x.split_k == 2))
+
+
+def _listed(signature: Signature) -> tuple[GemmConfig, ...]:
     """Blocks go on the MMA's N side, where a thread then needs few scales for all its columns."""
     assert signature.sum_scales is not None
     a, b = signature.sum_scales
