@@ -7,7 +7,6 @@ import torch
 
 import bwkernels
 from bwkernels.loss import sums
-from bwkernels.loss.sums import weight_sums
 from tests.loss.support import (
     HIDDEN,
     TOKENS,
@@ -155,7 +154,7 @@ def test_a_kept_graph_keeps_its_gradients_unscaled(target, monkeypatch):
 @pytest.mark.parametrize("rows", [1, 255, 257, 513, 843, 1792, 1793, 50257, 128256])
 def test_finishing_a_part_of_the_gradient_spoils_no_sum_that_is_still_needed(rows):
     gradient, expected = torch.empty(rows, 3, dtype=BF16), torch.randn(rows, 3)
-    parts = weight_sums(gradient, in_one_step=False)
+    parts = sums.weight_sums(gradient, in_one_step=False)
     for part in parts:
         part.running.copy_(expected[part.rows])
     for part in parts:

@@ -38,10 +38,11 @@ class Sharing:
         classes = np.array([_weight_class(weight) for weight in table.a_weight.tolist()])
         # The bands of all cluster sizes go into two flat arrays, so that one look-up serves all.
         first_grids, distinct = [np.zeros(1, int)], [np.ones((2, 1))]
-        self._first_at, self._distinct_at, self._most = np.zeros((3, len(classes)))
+        self._first_at, self._distinct_at, self._most, meets_loose = np.zeros((4, len(classes)))
         for size in set(table.cluster_size[gpc_rows].tolist()):
             bands, rows = bands_for(int(size), device), gpc_rows & (table.cluster_size == size)
             self._most[rows] = len(bands.first_grid) - 1
+            meets_loose[rows] = gpcs.dealing(int(size), device).loose > 0
             self._first_at[rows] = sum(map(len, first_grids))
             earlier = sum(x.shape[1] for x in distinct)
             self._distinct_at[rows] = earlier + classes[rows] * bands.distinct.shape[2]
@@ -52,8 +53,7 @@ class Sharing:
         # A loose SM uses the link of some GPC all the same, and the driver does not say which.
         # So the worst run is joined by a stranger, whose row and column it does not share. The
         # timings show no such cost where K is split.
-        meets_loose = [gpcs.dealing(int(size), device).loose > 0 for size in table.cluster_size]
-        self._strangers = 1.0 * (meets_loose & (table.traits.split_k == 1))
+        self._strangers = meets_loose * (table.traits.split_k == 1)
 
     def order(self, parts: Partition, run: Column, by_gpc: bool = True) -> Order:
         """`run` is the number of clusters in the fullest GPC."""

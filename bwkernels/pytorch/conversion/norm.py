@@ -43,13 +43,13 @@ class FusedNorm(fused.Fused):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the norm's own operators, and with their neighbours too.
         if not is_dynamo_compiling() and (fusion := self.fusion_of_bwkernels) and len(args) == 1:
-            x, weight = args[0], self.weight
-            if not kwargs and isinstance(weight, Tensor) and _suits(x, weight):
-                return fusion.apply(x, weight)
+            weight: Any = self.weight
+            if not kwargs and _suits(args[0], weight):
+                return fusion.apply(args[0], weight)
         return super().forward(*args, **kwargs)
 
 
-def _suits(x: Any, weight: Tensor) -> bool:
+def _suits(x: Any, weight: Any) -> bool:
     """Whether the result would have the class, dtype, shape and strides of the module's own."""
     if type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter) or x.is_nested:
         return False
@@ -113,7 +113,8 @@ def _agrees(fusion: _Fusion, graph: fx.Graph, width: int, dtype: torch.dtype) ->
         ours = fusion.apply(x, weight)
         if not isinstance(theirs, Tensor) or (theirs.dtype, theirs.shape) != (dtype, ours.shape):
             return False
-        error = (theirs - ours).norm(dim=-1)
-        if dtype == torch.float32 and not (error <= 1e-5 * ours.norm(dim=-1)).all():
-            return False
+        if dtype == torch.float32:  # The others only show the result's dtype.
+            error = (theirs - ours).norm(dim=-1)
+            if not (error <= 1e-5 * ours.norm(dim=-1)).all():
+                return False
     return True

@@ -54,8 +54,9 @@ class Block(NamedTuple):
 def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
     loads = costs.loads * real_rows
     both = loads[:3, 0] + loads[:3, 1]
-    one_sm = _root(costs.block_limits + _raised(both[0], figures.sm_blend), figures.sm_blend)
-    return Block(one_sm, costs.power + both[1], both[2], loads[3])
+    feed, power, repeats = both[0], both[1], both[2]
+    one_sm = _root(costs.block_limits + _raised(feed, figures.sm_blend), figures.sm_blend)
+    return Block(one_sm, costs.power + power, repeats, loads[3])
 
 
 def microseconds(
