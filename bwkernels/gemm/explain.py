@@ -98,7 +98,7 @@ def _smallest(request: Request, result: torch.Tensor) -> Request:
     """A request with the same types and activation, whose result has one element."""
     changes: dict[str, Any] = {addend.name: None for addend, _ in request.addends()}
     changes |= {"out": None, "b_up": None, "bias_up": None, "a": _like(request.a, 1)}
-    changes |= {"offs": None, "a_index": None, "b_index": None}
+    changes |= {"offs": None, "a_index": None, "b_index": None, "b_rest": ()}
     is_matrix, columns = _has_columns(request), 1 + request.is_gated
     changes["b"] = _like(request.b, columns, 1).t() if is_matrix else _like(request.b, 1)
     for name, extra in request.tensor_extras().items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bwkernels.gemm.describe import gating, grouping, quantizing, reordering, sum_scales
+from bwkernels.gemm.describe import gating, grouping, quantizing, reordering, stacking, sum_scales
 from bwkernels.gemm.describe.copies import Matrix, Transfer, misalignment
 from bwkernels.gemm.describe.overlap import same_elements
 from bwkernels.gemm.describe.placement import Placed
@@ -19,6 +19,7 @@ from bwkernels.gemm.spec.layout import GROUP_ROWS, round_up
 from bwkernels.gemm.spec.quantizing import SCALES
 from bwkernels.gemm.spec.row_sums import ROW_SUMS
 from bwkernels.gemm.spec.softmax import RECORDS
+from bwkernels.gemm.spec.stack import part_name
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Problem:
     # The columns of a gated result. Then `n` counts the product's, in whole groups of gate and up.
     gated_columns: int = 0
     groups: grouping.Grouping = grouping.Grouping()  # noqa: RUF009
+    stack_lines: tuple[int, ...] = ()  # Of each part, if b is a stack.
 
     @property
     def batch_count(self) -> int:
@@ -52,7 +54,8 @@ class Problem:
 
 def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, dict[str, Transfer]]:
     """The problem, and the tensors that must be copied first. `out` may be a meta tensor."""
-    request = grouping.without_empty_sums(request)
+    stack_lines, realigned = stacking.lines_of(request), stacking.copies_of(request)
+    request = grouping.without_empty_sums(stacking.joined(request))
     rounded_to, out = out.dtype, quantizing.elements_like(request, out)
     request, a, b = reordering.reordered(request, *grouping.place_operands(request, arch))
     weights = gating.place_weights(request, b, arch) if request.is_gated else {"b": b}
@@ -90,6 +93,7 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         inputs, views = gating.parted(inputs, views, n, bool(request.interleaved))
     if request.is_gated and b.k_major:
         batches, views = gating.within_one_map(batches, views)
+    views |= {part_name(number): views["b"] for number in range(1, len(stack_lines))}
 
     written = views["out"]
     needs_rows = SCALES in views or RECORDS in views  # Even if they have a single column.
@@ -122,12 +126,13 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         *(a.element, b.element, out.dtype, *layout, fusion, a.block_scale),
         sum_scales=sum_scales.of_request(request),
         weight_scale=a.weight_scale or b.weight_scale,
+        stacked=len(stack_lines),
     )
     signature, groups = grouping.grouped(request, signature)
-    rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups
+    rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups, stack_lines
     problem = Problem(m, product_n, k, signature, batches, views, *rest)
     copied = {name: x for placed in (a, *weights.values()) for name, x in placed.copies.items()}
-    return problem, copied | copies
+    return problem, copied | copies | realigned
 
 
 def _fusion(

@@ -12,6 +12,7 @@ from bwkernels.gemm.spec.epilogue import ADDENDS, NUMBERS, Addend, extra_name, o
 from bwkernels.gemm.spec.program import GATED, Program
 from bwkernels.gemm.spec.row_sums import ROW_SUMS
 from bwkernels.gemm.spec.softmax import RECORDS, Softmax
+from bwkernels.gemm.spec.stack import part_name
 from bwkernels.quant.tensor import QuantizedTensor
 
 _addends = operator.attrgetter(*(addend.name for addend in ADDENDS))
@@ -48,6 +49,7 @@ class Request(NamedTuple):
     zero_tail: bool = True  # Whether the result is zeroed past the last offset, or left as it is.
     row_sums: torch.Tensor | None = None  # Only `moe` sets this: see `spec.row_sums`.
     out_format: str | None = None  # With this, the result is a `QuantizedTensor`.
+    b_rest: tuple[torch.Tensor, ...] = ()  # Weights that continue `b`: see `describe.stacking`.
 
     @property
     def is_gated(self) -> bool:
@@ -83,20 +85,22 @@ class Request(NamedTuple):
             if self[place] is not None:
                 found[name] = self[place]
         has_up = self.b_up is not None or self.bias_up is not None
-        if has_up or self.extras != () or self.more_outs != ():
-            _check_tuples(extras=self.extras, more_outs=self.more_outs)
+        if has_up or self.extras != () or self.more_outs != () or self.b_rest != ():
+            _check_tuples(extras=self.extras, more_outs=self.more_outs, b_rest=self.b_rest)
             found.pop("out", None)
+            found |= {part_name(i): part for i, part in enumerate(self.b_rest, 1)}
             found |= named_tensors(b_up=self.b_up, bias_up=self.bias_up)
             found |= self.tensor_extras() | self.outputs()
         return found
 
     def with_tensors(self, tensors: dict[str, Any]) -> "Request":
         """The same request, with other tensors under some of the names of `tensors()`."""
-        outs = enumerate(self.more_outs, 1)
+        outs, parts = enumerate(self.more_outs, 1), enumerate(self.b_rest, 1)
         return self._replace(
             **{name: tensor for name, tensor in tensors.items() if name in self._fields},
             extras=tuple(tensors.get(extra_name(i), x) for i, x in enumerate(self.extras)),
             more_outs=tuple(tensors.get(output_name(i), x) for i, x in outs),
+            b_rest=tuple(tensors.get(part_name(i), x) for i, x in parts),
         )
 
     def lazy_tensors(self) -> dict[str, str]:

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from bwkernels.gemm.config import GemmConfig, check_count, check_flag
-from bwkernels.gemm.describe import activation_checks, grouping, operands, overlap, quantizing
+from bwkernels.gemm.describe import (
+    activation_checks,
+    grouping,
+    operands,
+    overlap,
+    quantizing,
+    stacking,
+)
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.spec.activations import FORMULAS
 from bwkernels.gemm.spec.epilogue import NUMBERS, Addend, extra_name, up_name
@@ -23,6 +30,9 @@ MAX_DIMENSION = 2**31 - 2**13
 def check(request: Request) -> tuple[tuple[int, ...], torch.dtype]:
     """Raise what is wrong with the arguments, or return the result's shape and dtype."""
     check_types(request)
+    if request.b_rest:
+        stacking.check(request)
+        request = stacking.joined(request)
     shape = grouping.result_shape(request, _result_shape(*grouping.operand_shapes(request)))
     product, dtype = shape, _result_dtype(request)
     if request.is_gated:
@@ -132,6 +142,8 @@ def _check_tensors(request: Request, tensors: dict[str, torch.Tensor]) -> None:
         _check_dtype("bias_up", request.bias_up.dtype, operands.FLOATS)
     for name, tensor in request.outputs().items():
         check_dense(name, tensor)
+    for part in request.b_rest:
+        check_dense("b_rest", part)
     grouping.check_tensors(request)
     for name, tensor in tensors.items():
         if tensor.device != request.a.device:

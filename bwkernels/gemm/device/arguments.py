@@ -26,6 +26,7 @@ class Arguments:
     tensors: dict[str, Tensor]
     sizes: Any  # `Sizes`, with an Int64 in each field.
     result_sizes: Any  # The same, but that m, n and width are the result's: gating halves some.
+    stack_lines: tuple[Int64, ...] = ()  # Of each part, if the weight is a stack.
 
     @classmethod
     def read(cls, spec: KernelSpec, address: Int64) -> "Arguments":
@@ -44,7 +45,8 @@ class Arguments:
         tensors = {name: Tensor(start, record(Strides)) for name, start in addresses.items()}
         sizes = record(Sizes)
         if not (gated := spec.signature.gated):
-            return cls(numbers, scratch, tensors, sizes, sizes)
+            lines = tuple(word() for _ in range(spec.signature.stacked))
+            return cls(numbers, scratch, tensors, sizes, sizes, lines)
         halved = {gated: word(), "width": spec.halved_place(0, sizes.width)[1]}
         tensors = {name: x._replace(address=x.address + word()) for name, x in tensors.items()}
         return cls(numbers, scratch, tensors, sizes, sizes._replace(**halved))

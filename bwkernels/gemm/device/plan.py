@@ -22,6 +22,7 @@ from bwkernels.gemm.device.load.operand import Operand, Side, Stages
 from bwkernels.gemm.device.load.prefetch import Prefetch
 from bwkernels.gemm.device.load.ragged import RaggedOperand, operand_of
 from bwkernels.gemm.device.load.scales import Scales, ScaleStages
+from bwkernels.gemm.device.load.stacked import StackedWeight
 from bwkernels.gemm.device.load.sum_scales import SumScales
 from bwkernels.gemm.device.load.weight_scales import RecordStages, WeightScales, as_loaded
 from bwkernels.gemm.device.sum_scales import ScaleRing
@@ -65,6 +66,8 @@ class Plan:
             own = as_loaded(spec, layout, arguments)
             if spec.signature.gated and name == "b":
                 return gated_weight(spec, layout, own, side, tile_rows)
+            if spec.signature.stacked and name == "b":
+                return StackedWeight.of(layout, arguments, side, tile_rows)
             if spec.signature.gathered and spec.index_name == f"{name}_index":
                 return GatheredOperand.build(spec, layout, arguments, tensors[name], side)
             return operand_of(spec, layout, tensors[name], side, tile_rows, own.sizes)

@@ -86,7 +86,7 @@ class Call:
         self._has_numbers = spec.signature.fusion is not None
         strides = [x for name in spec.tensor_names for x in launch_strides(problem, name)]
         self._fixed_words = [*[0] * len(spec.tensor_names), *strides, *sizes]
-        self._fixed_words += gated_words(problem, spec.tensor_names)
+        self._fixed_words += [*gated_words(problem, spec.tensor_names), *problem.stack_lines]
         self._numbers = len(spec.number_names)
         self._spare_words: list[_Words] = []
         self._launch = target.launcher(spec)

@@ -9,6 +9,7 @@ call with the same shapes, so a repeated call writes only a few words.
 
 A gated launch has more words at the end: the number of the result's columns, and then for each
 tensor the bytes to add to its address, since the up projection may be a part of the gate's tensor.
+A launch with a stack has the number of lines in each part there instead.
 """
 
 from typing import Any, NamedTuple

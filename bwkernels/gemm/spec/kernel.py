@@ -20,6 +20,7 @@ from bwkernels.gemm.spec.layout import (
 from bwkernels.gemm.spec.quantizing import SCALES
 from bwkernels.gemm.spec.row_sums import SPAN
 from bwkernels.gemm.spec.signature import Signature
+from bwkernels.gemm.spec.stack import PART_LINES, part_name
 from bwkernels.gemm.spec.sum_scales import STEP_K
 from bwkernels.gemm.spec.tiling import MMA_K_BYTES
 from bwkernels.gemm.spec.weight_scales import DEPTHS
@@ -79,7 +80,7 @@ class KernelSpec(Budget):
         words = [name(types.a_dtype), layout, "x".join(map(str, self.tile))]
         words.append("x".join(map(str, (*self.cluster, self.split_k))))
         words += ["gated"] * bool(types.gated) + [f"ragged_{types.ragged}"] * bool(types.ragged)
-        words += ["gathered"] * bool(types.gathered)
+        words += ["gathered"] * bool(types.gathered) + ["stacked"] * bool(types.stacked)
         return "_".join(words + [flag for flag in flags if getattr(self, flag)])
 
     @property
@@ -172,8 +173,9 @@ class KernelSpec(Budget):
         up = ("b_up",) if self.signature.gated else ()
         groups = ("offs",) * bool(self.signature.ragged)
         groups += (self.index_name,) if self.signature.gathered else ()
+        rest = map(part_name, range(1, types.stacked))
         outputs = *self.output_names, *(SCALES,) * self.signature.quantizes
-        return "a", "b", *outputs, *block_scales, *inputs, *up, *groups
+        return "a", "b", *outputs, *block_scales, *inputs, *up, *groups, *rest
 
     @property
     def index_name(self) -> str:
@@ -226,6 +228,7 @@ class KernelSpec(Budget):
         ):
             raise ValueError(f"row sums need whole spans of {SPAN} of b's columns")
         self._check_gating()
+        self._check_stack()
         self._check_quantizing()
         if self.signature.sum_scales and self.tile[2] % STEP_K:
             raise ValueError(
@@ -252,6 +255,16 @@ class KernelSpec(Budget):
                 )
             if layout.swizzle < 32:  # Four lines of it would not fill TMA's 128 bytes.
                 raise ValueError(f"tile={self.tile} is too narrow for {self.index_name}")
+
+    def _check_stack(self) -> None:
+        if not self.signature.stacked:
+            return
+        weight = self.a if self.swap_ab else self.b
+        if PART_LINES % (weight.lines // weight.loaders) or (weight.k_major and any(weight.trims)):
+            raise ValueError(
+                f"tile={self.tile} would reach from one part of b into the next: the lines that "
+                f"a CTA loads of it must divide {PART_LINES}, and cannot be trimmed"
+            )
 
     def _check_quantizing(self) -> None:
         types = self.signature

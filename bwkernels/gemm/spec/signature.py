@@ -33,6 +33,7 @@ class Signature:
     gathered: str = ""  # "a" or "b", if an index picks that operand's lines along it.
     sum_scales: tuple[SumScale, SumScale] | None = None  # Of A and of B.
     weight_scale: WeightScale | None = None  # Of the operand that is widened.
+    stacked: int = 0  # The parts of the caller's b, if it is a stack of several tensors.
 
     @property
     def converts(self) -> bool:

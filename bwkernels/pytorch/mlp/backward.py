@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bwkernels.gemm.describe import stacking
 from bwkernels.pytorch import routing
 from bwkernels.pytorch.epilogue import trace
 from bwkernels.pytorch.epilogue.product import trace_of
@@ -109,6 +110,8 @@ def _of_input(
         gate, up = gate[0::2], gate[1::2]
     if up is None:
         result = products.multiply(whole, gate)
+    elif stacking.joined_dim(gate) == 0 and stacking.obstacle((gate, up)) is None:
+        result = products.by_stack(whole, (gate, up))
     else:
         result = products.multiply(parts[1], up, products.multiply(parts[0], gate))
     return result if tensors.x.dim() == 2 else result.view(tensors.x.shape)

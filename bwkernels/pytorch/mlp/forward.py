@@ -42,8 +42,10 @@ class Settings(NamedTuple):
     max_sms: int | None
 
     def options(self, activation: str | None = None, dtype: torch.dtype | None = None) -> Options:
-        limits = self.use_2cta, self.batch_invariant, self.max_sms
-        return Options(1, 1, activation, dtype, *limits)
+        return Options(1, 1, activation, dtype, *self.limits())
+
+    def limits(self) -> tuple[bool | None, bool, int | None]:
+        return self.use_2cta, self.batch_invariant, self.max_sms
 
 
 def first_product(tensors: Tensors, settings: Settings, extras: tuple[Any, ...] = ()) -> Product:

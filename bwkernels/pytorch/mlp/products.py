@@ -14,7 +14,7 @@ from bwkernels.gemm import api
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.launch import memo
 from bwkernels.gemm.launch.call import Call
-from bwkernels.pytorch import routing
+from bwkernels.pytorch import routing, stacked
 from bwkernels.pytorch.epilogue import calls
 from bwkernels.pytorch.epilogue.product import Product
 from bwkernels.pytorch.mlp.forward import Settings
@@ -33,6 +33,10 @@ class Products:
         """`a @ b + c`, with `a.t()` for `a` if it is `turned`."""
         a = a.t() if turned else a
         return routing.multiply_gradient(a, b, addends_of(c=c), self.settings.options())
+
+    def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
+        """`a @ torch.cat(b)`."""
+        return stacked.multiply(a, b, None, *self.settings.limits())
 
     def fused(
         self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor], count: int
@@ -60,6 +64,9 @@ class _First(Products):
             self.settings.options().request(a.t() if turned else a, b, addends_of(c=c))
         )
 
+    def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
+        return self._run(stacked.request(a, b, None, *self.settings.limits()))
+
     def fused(
         self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor], count: int
     ) -> Tensor:
@@ -86,6 +93,9 @@ class _Repeated(Products):
 
     def multiply(self, a: Tensor, b: Tensor, c: Maybe = None, *, turned: bool = False) -> Tensor:
         return next(self._calls)((a, b) if c is None else (a, b, c), ONES)
+
+    def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
+        return next(self._calls)((a, *b), ONES)
 
     def fused(
         self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor], count: int

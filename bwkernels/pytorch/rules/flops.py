@@ -25,6 +25,7 @@ def register() -> None:
 
     ours = torch.ops.bwkernels
     register_flop_formula(ours.gemm)(_gemm)
+    register_flop_formula(ours.stacked_gemm)(_gemm)
     register_flop_formula(ours.gemm_out)(_gemm_out)
     register_flop_formula(ours.linear_cross_entropy)(_loss)
     register_flop_formula(ours.quantized_gemm)(_quantized_gemm)
