@@ -49,14 +49,18 @@ is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing",
 empty_on_current_device: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 
 
-def guard_of(tensor: torch.Tensor) -> Callable[[Any], bool]:
+def guard_of(tensor: torch.Tensor, *, any_rows: bool = False) -> Callable[[Any], bool]:
     """The test that `torch.compile` puts on an input, as one C++ call.
 
     It compares the type, dtype, device, shape, strides and `requires_grad`. It also compares the
     dispatch keys in force, which differ under autocast, `torch.func` and tracing, and for the
-    negative bit.
+    negative bit. With `any_rows`, it compares no stride, and of the sizes only the last.
     """
-    return _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes = strides = None
+    if any_rows:
+        sizes, strides = [[*[None] * (tensor.dim() - 1), tensor.shape[-1]]], [[None] * tensor.dim()]
+    guards = _guards.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check
 
 
 def is_observed() -> bool:

@@ -14,7 +14,7 @@ from bwkernels.gemm.describe import operands, validation
 from bwkernels.gemm.describe.problem import describe
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.explain import Plan, explain
-from bwkernels.gemm.launch import memo
+from bwkernels.gemm.launch import memo, resizing
 from bwkernels.gemm.launch.call import Call, EmptyCall, with_scales
 from bwkernels.gemm.launch.memo import Prepared
 from bwkernels.quant.tensor import QuantizedTensor
@@ -44,7 +44,7 @@ def call_for(request: Request, tensors: dict[str, torch.Tensor]) -> Prepared:
     """The prepared call for a request and its `tensors()`, from the memo if it is there."""
     key, given = None, tuple(tensors.values())
     try:
-        if call := memo.recall(key := _key(request, tensors), given):
+        if call := resizing.recall(key := _key(request, tensors), given):
             return call
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
         key = None  # The checks will say what is wrong.
@@ -57,7 +57,7 @@ def call_for(request: Request, tensors: dict[str, torch.Tensor]) -> Prepared:
     if operands.element_of(request.a) == torch.float32:
         call = _only_under_tf32(call)
     if key is not None:
-        memo.remember(key, given, call)
+        resizing.remember(key, given, call)
     return call
 
 
@@ -80,7 +80,9 @@ def _prepare(request: Request, result: torch.Tensor) -> Prepared:
     validation.check_allocated(request)
     problem, copies = describe(request, result, target.device.arch)
     choice = heuristics.choose(problem, target.device, request)
-    return Call(request, result, problem, copies, choice, target)
+    call = Call(request, result, problem, copies, choice, target)
+    call.resize = resizing.resize_of(call, request, problem, target.device)
+    return call
 
 
 def _key(request: Request, tensors: dict[str, torch.Tensor]) -> Hashable:
@@ -95,7 +97,7 @@ def _key(request: Request, tensors: dict[str, torch.Tensor]) -> Hashable:
     # The types are there because 1, 1.0 and True are equal, but not all of them are valid.
     types = type(request.use_2cta), type(request.batch_invariant), type(request.max_sms)
     numbers = type(alpha), type(beta), alpha == 1, beta == 0
-    key: Hashable = tuple(tensors), tensors["a"].shape, tensors["b"].shape, options, types, numbers
+    key: Hashable = tuple(tensors), tensors["b"].shape, options, types, numbers
     if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
         key = key, _format_of(a), _format_of(b), _format_of(request.b_up)
     if request.extras:

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 
 from bwkernels.gemm import api
 from bwkernels.gemm.describe.request import Request
-from bwkernels.gemm.launch import memo
+from bwkernels.gemm.launch import resizing
 from bwkernels.gemm.launch.call import Call
 from bwkernels.gemm.launch.memo import Prepared
 from bwkernels.gemm.spec.epilogue import NUMBERS
@@ -60,8 +60,8 @@ def repeat(
     if out is not None:
         tensors += (out,)
     try:
-        key = way, a.shape, b.shape, bias is None, out is None, is_grad_enabled()
-        call = memo.recall(key, tensors)
+        key = way, b.shape, bias is None, out is None, is_grad_enabled()
+        call = resizing.recall(key, tensors)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return None  # The checks will say what is wrong.
     return None if call is None else call(tensors, numbers)
@@ -82,6 +82,5 @@ def remember(
     call = api.call_for(request, tensors)
     if isinstance(call, Call) and not is_observed():  # Any other has checks or copies around it.
         tensors["b"] = tensors["b"] if b is None else b
-        shapes, given = (tensors["a"].shape, tensors["b"].shape), tuple(tensors.values())
-        key = way, *shapes, request.bias is None, request.out is None, is_grad_enabled()
-        memo.remember(key, given, call if wrap is None else wrap(call))
+        key = way, tensors["b"].shape, request.bias is None, request.out is None, is_grad_enabled()
+        resizing.remember(key, tuple(tensors.values()), call if wrap is None else wrap(call))

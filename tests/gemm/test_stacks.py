@@ -5,8 +5,6 @@ import torch
 
 from bwkernels import GemmConfig, quantize
 from bwkernels.gemm import api
-from bwkernels.gemm.choose.candidates import Demands, kernels_for
-from bwkernels.gemm.spec.kernel import Signature
 from bwkernels.machine_code import inspect
 from tests.support import ARCHS, BLACKWELL, HOPPER, exact_product, integers, operands, wide
 
@@ -80,3 +78,17 @@ def test_what_is_no_stack_is_refused(changes, message):
     given = {"a": meta(8, 64), "b": meta(128, 64).t(), "b_rest": (meta(128, 64).t(),)}
     with pytest.raises(ValueError, match=message):
         api.explain(**given | changes, arch=HOPPER)
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("along", ["n", "k"])
+def test_the_chosen_kernels_pass_the_gates(arch, along):
+    if along == "n":
+        a, (b, *rest) = meta(8, 4096), [meta(n, 4096).t() for n in (4096, 1024, 1024)]
+    else:
+        a, (b, *rest) = meta(8192, 28672), [meta(14336, 4096)] * 2
+    plan = api.explain(a, b, arch, b_rest=tuple(rest))
+    code = inspect(plan.cubin)
+    assert code.local_bytes == code.local_accesses == 0
+    assert arch == HOPPER or code.failures(plan.config.tile) == []

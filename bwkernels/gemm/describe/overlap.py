@@ -13,6 +13,8 @@ _MAX_WORK = 100_000  # Beyond this, NumPy gives up on the exact answer and we as
 
 def span(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((size - 1) * stride for size, stride in steps)
     return (last + 1) * tensor.element_size() if tensor.numel() else 0

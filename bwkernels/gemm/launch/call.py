@@ -2,6 +2,7 @@
 
 import array
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.launch.memo import Prepared
 from bwkernels.gemm.launch.sizes import batch_offsets, gated_words, launch_sizes, launch_strides
 from bwkernels.gemm.spec.arguments import Scratch
+from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.quantizing import SCALES
 from bwkernels.runtime.targets import Target
 from bwkernels.torch_private import increment_version
@@ -63,31 +65,55 @@ class Call:
         choice: Choice,
         target: Target,
     ) -> None:
-        spec, given = choice.spec, request.tensors()
-        problem = problem.swapped() if spec.swap_ab else problem
-        sizes = launch_sizes(problem, choice, target.device)
+        given, types = request.tensors(), problem.signature
         self.copies, self._target = copies, target
-        made = [SCALES] * spec.signature.quantizes + ["out"] * (request.out is None)
-        self._names = [*given, *made]
-        sources = (problem.views[name].source or name for name in spec.tensor_names)
-        self._launched = operator.itemgetter(*map(self._names.index, sources))
+        made = [SCALES] * types.quantizes + ["out"] * (request.out is None)
+        self._names, self._allocates = [*given, *made], made == ["out"]
         self._pair = None if request.b_up is None else tuple(map(self._names.index, ("b", "b_up")))
         self._moves = bool(copies or self._pair)
         # The given outputs are the last of the given tensors.
         self._written = range(len(given) - len(request.outputs()), len(given))
-        self._allocate = target.allocator(result) if made == ["out"] else None
         self._rivals = _rivals(list(given.values()), self._written)
+        self._has_numbers = types.fusion is not None
+        self._set_kernel(problem, choice.spec)
+        self._set_sizes(problem.m, choice, result)
+        self.resize: Any = None  # See `resizing`.
+
+    def with_kernel(self, problem: Problem, spec: KernelSpec) -> "Call":
+        """A copy for another kernel. It can be launched only after `with_sizes`."""
+        call = copy.copy(self)
+        vars(call).pop("unchecked", None)  # That is a copy with the old kernel.
+        call._set_kernel(problem, spec)
+        return call
+
+    def with_sizes(self, m: int, choice: Choice, result: torch.Tensor) -> "Call":
+        """A copy for the same kernel and strides, but for another number of rows."""
+        call = copy.copy(self)
+        call._set_sizes(m, choice, result)
+        return call
+
+    def _set_kernel(self, problem: Problem, spec: KernelSpec) -> None:
+        """Prepare all that follows from the kernel and from the tensors' strides."""
+        self._seen = problem = problem.swapped() if spec.swap_ab else problem
+        sources = (problem.views[name].source or name for name in spec.tensor_names)
+        self._launched = operator.itemgetter(*map(self._names.index, sources))
         self._offsets = list(batch_offsets(problem, spec.tensor_names))[1:]
+        strides = [x for name in spec.tensor_names for x in launch_strides(problem, name)]
+        self._first_words = [*[0] * len(spec.tensor_names), *strides]
+        self._last_words = [*gated_words(problem, spec.tensor_names), *problem.stack_lines]
+        self._numbers = len(spec.number_names)
+
+    def _set_sizes(self, m: int, choice: Choice, result: torch.Tensor) -> None:
+        """Prepare all that follows from the number of rows."""
+        spec, target = choice.spec, self._target
+        rows: dict[str, Any] = {"n" if spec.swap_ab else "m": m}
+        sizes = launch_sizes(dataclasses.replace(self._seen, **rows), choice, target.device)
+        self._allocate = target.allocator(result) if self._allocates else None
         # Each cluster may leave two partial tiles.
         tile = spec.cluster_size * spec.tile[0] * spec.tile[1]
         self._partials = 2 * choice.parts.clusters * tile if sizes.stream_blocks else 0
         self._counts = self._partials > 0 or spec.draws_tiles
-
-        self._has_numbers = spec.signature.fusion is not None
-        strides = [x for name in spec.tensor_names for x in launch_strides(problem, name)]
-        self._fixed_words = [*[0] * len(spec.tensor_names), *strides, *sizes]
-        self._fixed_words += [*gated_words(problem, spec.tensor_names), *problem.stack_lines]
-        self._numbers = len(spec.number_names)
+        self._fixed_words = [*self._first_words, *sizes, *self._last_words]
         self._spare_words: list[_Words] = []
         self._launch = target.launcher(spec)
 

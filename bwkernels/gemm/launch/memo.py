@@ -57,13 +57,21 @@ def recall(key: Hashable, tensors: Sequence[Any]) -> Prepared | None:
     return None
 
 
-def remember(key: Hashable, tensors: Sequence[torch.Tensor], call: Prepared) -> None:
-    """Add a call. Its key must tell how many tensors it has."""
+def remember(
+    key: Hashable, tensors: Sequence[torch.Tensor], call: Prepared, *, any_rows: bool = False
+) -> None:
+    """Add a call. Its key must tell how many tensors it has.
+
+    With `any_rows`, the first tensor's strides, storage and leading sizes are the caller's to check.
+    """
     global _count
     if _count >= MAX_ENTRIES:
         forget()
     target = tensors[0].is_cuda or target_for(tensors[0].device)
-    entries[key] = _Entry(tuple(map(_pattern, tensors)), target, call), *entries.get(key, ())
+    first, *others = map(_pattern, tensors)
+    if any_rows:
+        first = first._replace(is_alike=torch_private.guard_of(tensors[0], any_rows=True), span=0)
+    entries[key] = _Entry((first, *others), target, call), *entries.get(key, ())
     _count += 1
 
 

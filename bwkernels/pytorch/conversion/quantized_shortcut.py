@@ -7,13 +7,12 @@ that nothing watches or differentiates is remembered whole, as a list of prepare
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Size, Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from bwkernels.gemm import api
 from bwkernels.gemm.describe.operands import HALVES
-from bwkernels.gemm.launch import memo
-from bwkernels.gemm.launch.memo import Prepared
+from bwkernels.gemm.launch import resizing
 from bwkernels.pytorch.conversion import quantized_product
 from bwkernels.pytorch.conversion.quantized_product import Stage
 from bwkernels.pytorch.conversion.quantized_weight import QuantizedWeight
@@ -36,8 +35,8 @@ def run(
         tensors += [part for part in (*weight.parts(), bias) if part is not None]
         forms.append((weight.text, weight.activations, bias is None))
     try:
-        key = "quantized", x.shape, activation, *forms, *limits.values(), is_grad_enabled()
-        if launches := memo.recall(key, tensors):
+        key = "quantized", activation, *forms, *limits.values(), is_grad_enabled()
+        if launches := resizing.recall(key, tensors):
             return launches(tensors, ONES)
         if not _is_usual(tensors, layers):
             return None
@@ -45,7 +44,7 @@ def run(
         result = new.record(x, layers, activation, limits)
     except (TypeError, ValueError):
         return None  # The usual way will say what is wrong.
-    memo.remember(key, tensors, new)
+    resizing.remember(key, tensors, new)
     return result
 
 
@@ -65,7 +64,16 @@ class _Launches:
 
     def __init__(self, activations: str | None) -> None:
         self._activations = activations
-        self._steps: list[tuple[Prepared, slice]] = []
+        self._steps: list[tuple[Any, slice]] = []
+
+    @property
+    def resize(self) -> resizing.Resize | None:
+        return self._resized if all(getattr(x, "resize", None) for x, _ in self._steps) else None
+
+    def _resized(self, shape: Size) -> "_Launches":
+        launches = _Launches(self._activations)
+        launches._steps = [(call.resize(shape), own) for call, own in self._steps]
+        return launches
 
     def record(
         self, x: Tensor, layers: Parameters, activation: str | None, limits: dict[str, Any]

@@ -1,5 +1,6 @@
 """An MLP's tensors, and its two forward launches."""
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from bwkernels.gemm import api
 from bwkernels.gemm.describe import quantizing, validation
 from bwkernels.gemm.describe.operands import data_of, scales_sums
 from bwkernels.gemm.describe.request import Request
-from bwkernels.gemm.launch import memo
+from bwkernels.gemm.launch import memo, resizing
 from bwkernels.gemm.launch.call import Call
 from bwkernels.gemm.spec.program import Program, as_program
 from bwkernels.pytorch import shortcut
@@ -121,14 +122,14 @@ def forward(tensors: Tensors, settings: Settings, keeps_sums: bool) -> Sequence[
     given = [tensor for tensor in tensors if tensor is not None]
     absent = tensors.up_bias is None, tensors.second_up is None, tensors.second_bias is None
     try:
-        key = shortcut.way_of("mlp", *settings), keeps_sums, absent, len(given), given[0].shape
-        run: Any = memo.recall(key, given)
+        key = shortcut.way_of("mlp", *settings), keeps_sums, absent, len(given)
+        run: Any = resizing.recall(key, given)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         run = None  # The checks will say what is wrong.
     if run is None:
         run = _Launches(tensors, settings, keeps_sums)
         if run.can_repeat:
-            memo.remember(key, given, run)
+            resizing.remember(key, given, run)
     return run(given)
 
 
@@ -147,7 +148,15 @@ class _Launches:
         # Any other call has checks or copies around it, which need the tensors as they were given.
         self.can_repeat = all(isinstance(call, Call) for call in calls)
         self._requests = None if self.can_repeat else (first, second)
-        self._calls = [call.unchecked if isinstance(call, Call) else call for call in calls]
+        self._calls: list[Any] = [
+            call.unchecked if isinstance(call, Call) else call for call in calls
+        ]
+        self.resize = self._resized if all(getattr(x, "resize", None) for x in calls) else None
+
+    def _resized(self, shape: torch.Size) -> "_Launches":
+        launches = copy.copy(self)
+        launches._calls = [call.resize(shape) for call in self._calls]
+        return launches
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._requests is not None:

@@ -7,6 +7,7 @@ No box reaches from one part into the next, so a load only has to pick the right
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from cutlass import Int32, Int64
 
@@ -39,7 +40,7 @@ class StackedWeight(Operand):
         first, *later = (part(*each) for each in enumerate(counts))
         # The parts consist of whole slices, so the edge is an ordinary slice of the last one.
         edge = first.edge and Edge(first.map, Int32(side.rows) - first.edge.lines, first.edge.lines)
-        whole = vars(first) | {"edge": edge, "rows": Int32(side.rows)}
+        whole: dict[str, Any] = vars(first) | {"edge": edge, "rows": Int32(side.rows)}
         starts = tuple(Int32(start) for start in accumulate(counts[:-1]))
         return cls(**whole, later_maps=tuple(each.map for each in later), starts=starts)
 
