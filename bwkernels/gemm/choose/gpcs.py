@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bwkernels.gemm.choose.table import Column, Table
+from bwkernels.gemm.choose.table import ONE, Column, Table
 from bwkernels.gemm.spec.kernel import MAX_CLUSTER_SIZE
 from bwkernels.runtime.device import Device, flagship
 
 COUNT = 8  # The GPCs that `GpcOrder` deals to. The cost model takes every GPU to have as many.
+_LARGE_GPCS = np.array(COUNT - 1.0)
 LARGEST = 18  # The SMs in the largest GPC of a GPU with up to 144 SMs.
 
 
@@ -64,4 +65,4 @@ def dealing(size: int, device: Device) -> Dealing:
 
 def clusters_in_one(room: Room, clusters: Column) -> Column:
     """The clusters in the fullest GPC. The small GPC takes so few that it is not counted."""
-    return np.maximum(np.minimum(clusters / (COUNT - 1), room.in_one_gpc), 1.0)
+    return np.maximum(np.minimum(clusters / _LARGE_GPCS, room.in_one_gpc), ONE)

@@ -13,7 +13,7 @@ import numpy as np
 from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.bands import WEIGHTS, WIDEST, bands_for
 from bwkernels.gemm.choose.partition import Partition
-from bwkernels.gemm.choose.table import Column, Extents, Table
+from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
 from bwkernels.runtime.device import Device
 
 
@@ -36,38 +36,39 @@ class Sharing:
         """Only `gpc_rows` are ever ordered by GPC."""
         self._flatness = table.flatness
         classes = np.array([_weight_class(weight) for weight in table.a_weight.tolist()])
-        # The bands of all cluster sizes go into two flat arrays, so that one look-up serves all.
-        first_grids, distinct = [np.zeros(1, int)], [np.ones((2, 1))]
-        self._first_at, self._distinct_at, self._most, meets_loose = np.zeros((4, len(classes)))
-        for size in set(table.cluster_size[gpc_rows].tolist()):
-            bands, rows = bands_for(int(size), device), gpc_rows & (table.cluster_size == size)
-            self._most[rows] = len(bands.first_grid) - 1
-            meets_loose[rows] = gpcs.dealing(int(size), device).loose > 0
-            self._first_at[rows] = sum(map(len, first_grids))
-            earlier = sum(x.shape[1] for x in distinct)
-            self._distinct_at[rows] = earlier + classes[rows] * bands.distinct.shape[2]
-            first_grids.append(bands.first_grid)
-            distinct.append(bands.distinct.reshape(2, -1))
-        self._first_grid = np.concatenate(first_grids).astype(float)
+        # All bands go into two flat arrays, so that one look-up serves every row.
+        first_grids, distinct = [np.zeros(1)], [np.ones((2, 1))]
+        self._first_at, self._most = np.zeros((2, len(classes)))
+        kinds = np.array([table.cluster_size, classes, table.traits.split_k == 1], int).T
+        for size, weight, is_unsplit in np.unique(kinds[gpc_rows], axis=0).tolist():
+            rows = gpc_rows & (kinds == (size, weight, is_unsplit)).all(axis=1)
+            bands, earlier = bands_for(size, device), sum(x.shape[1] for x in distinct)
+            self._first_at[rows], self._most[rows] = (
+                sum(map(len, first_grids)),
+                len(bands.first_grid) - 1,
+            )
+            first_grids.append(bands.first_grid + earlier)
+            # A loose SM uses the link of some GPC all the same, and the driver does not say which.
+            # So the worst run is joined by a stranger, whose row and column it does not share. The
+            # timings show no such cost where K is split.
+            has_stranger = is_unsplit and gpcs.dealing(size, device).loose > 0
+            distinct.append(bands.distinct[:, weight] + has_stranger)
+        self._first_grid = np.concatenate(first_grids)
         self._distinct = np.concatenate(distinct, axis=1)
-        # A loose SM uses the link of some GPC all the same, and the driver does not say which.
-        # So the worst run is joined by a stranger, whose row and column it does not share. The
-        # timings show no such cost where K is split.
-        self._strangers = meets_loose * (table.traits.split_k == 1)
 
     def order(self, parts: Partition, run: Column, by_gpc: bool = True) -> Order:
         """`run` is the number of clusters in the fullest GPC."""
         # In L2's order, a GPC has tiles from anywhere in the wave, which share rows only by chance.
         rows = np.sqrt(parts.clusters * self._flatness)
         rows = np.minimum(np.maximum(rows, parts.clusters / parts.tiles_n), parts.tiles_m)
-        lines = np.array((rows, parts.clusters / rows))
-        for_l2 = lines / (lines + (run - 1.0))
-        return Order(for_l2, self._distinct_in_run(parts) / run if by_gpc else None)
+        lines, runs = np.array((rows, parts.clusters / rows)), np.array((run, run))
+        for_l2 = lines / (lines + (runs - ONE))
+        return Order(for_l2, self._distinct_in_run(parts) / runs if by_gpc else None)
 
     def _distinct_in_run(self, parts: Partition) -> Column:
-        first = self._first_grid.take((self._first_at + parts.tiles_m).astype(int), mode="clip")
-        grid = np.where(parts.tiles <= self._most, first + parts.tiles_n, 0.0)
-        return self._distinct.take((self._distinct_at + grid).astype(int), axis=1) + self._strangers
+        fits = np.less_equal(parts.tiles, self._most).astype(float)
+        first = self._first_grid.take((self._first_at + parts.tiles_m * fits).astype(int))
+        return self._distinct.take((first + parts.tiles_n * fits).astype(int), axis=1)
 
 
 def for_l2(

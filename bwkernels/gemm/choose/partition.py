@@ -41,7 +41,7 @@ def partition(table: Table, problem: Extents, room: gpcs.Room | int) -> Partitio
     tiles = tiles_m * tiles_n
     if problem.batch_count > 1 or problem.groups:
         tiles = np.ceil(tiles * problem.batch_count)
-    k_blocks = np.ceil(problem.k / table.cluster_depth)
+    k_blocks = table.k_blocks(problem.k)
     busy, whole_tiles, share = tiles, tiles, k_blocks
     if table.has_stream_k:
         rest = tiles % clusters

@@ -26,6 +26,8 @@ Column = npt.NDArray[Any]
 # One ranking asks twice for its problem's `spans`. If those of many sizes were kept, each new one
 # would land on fresh pages of memory, whose faults take longer than working it out.
 KEPT_SIZES = 1
+_KEPT_DEPTHS = 16  # A model has only a few.
+ONE = np.array(1.0)  # NumPy takes half a microsecond to convert a number of Python's.
 
 
 class Extents(NamedTuple):
@@ -79,6 +81,7 @@ class Table:
         self.cluster_area = self.cluster_height * self.cluster_width
         self.flatness = self.cluster_width / self.cluster_height
         self.cluster_depth = column(lambda spec: float(spec.tile[2] * spec.split_k))
+        self.k_blocks = functools.lru_cache(_KEPT_DEPTHS)(self._k_blocks)
         self.dynamic = column(lambda spec: spec.dynamic)
         self.stream_k = column(lambda spec: spec.stream_k)
         self.has_stream_k = bool(self.stream_k.any())
@@ -113,7 +116,11 @@ class Table:
 
     def _spans(self, m: int, n: int) -> Column:
         """How many of a cluster's tiles each of the `sides` is long."""
-        return self.sides(Extents(m, n, 1, 1)) / self.cluster_tile
+        return np.array((m, n), float).take(self._side_index) / self.cluster_tile
+
+    def _k_blocks(self, k: int) -> Column:
+        """The K blocks of one tile in one CTA."""
+        return np.ceil(k / self.cluster_depth)
 
 
 def table_for(demands: Demands) -> Table:

@@ -62,7 +62,7 @@ def remember(
 ) -> None:
     """Add a call. Its key must tell how many tensors it has.
 
-    With `any_rows`, the first tensor's strides, storage and leading sizes are the caller's to check.
+    With `any_rows`, the caller checks the first tensor's strides, storage and leading sizes.
     """
     global _count
     if _count >= MAX_ENTRIES:

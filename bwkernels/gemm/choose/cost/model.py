@@ -16,7 +16,7 @@ from bwkernels.gemm.choose.cost.kernel import Costs
 from bwkernels.gemm.choose.gpcs import Room
 from bwkernels.gemm.choose.order import Order
 from bwkernels.gemm.choose.partition import Partition
-from bwkernels.gemm.choose.table import Column, Extents, Table
+from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
 from bwkernels.runtime.device import Device
 
 
@@ -122,7 +122,7 @@ def load_of(
 ) -> Load:
     """`run` is the number of clusters in the fullest GPC."""
     waves = np.ceil(parts.whole_tiles / room.resident)
-    blocks, changes, streams = waves * parts.k_blocks, waves - 1.0, None
+    blocks, changes, streams = waves * parts.k_blocks, waves - ONE, None
     if table.has_stream_k:
         streams = parts.whole_tiles < parts.tiles
         blocks, changes = blocks + streams * parts.share, changes + streams
