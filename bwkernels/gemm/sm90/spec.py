@@ -264,6 +264,9 @@ class Sm90Spec(KernelSpec):
     @property
     def spills(self) -> bool:
         needed = self.held_registers + self.matrix_registers + self.extra_registers
+        if self.favours_streaming:  # Streamed halves stay packed until each is needed.
+            halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
+            needed -= halves * self.result_pieces[0].registers // 2
         needed += _GROUP_REGISTERS if self.signature.ragged else 0
         return needed + _BOOKKEEPING_REGISTERS > self.consumer_registers
 

@@ -1,15 +1,15 @@
 """Streams a matrix input of the epilogue, such as `c`, through shared memory by TMA.
 
 Each warp loads its own pieces into a few buffers of its own, so no warp waits for another. While
-the tile's MMAs still run, it fills every buffer and has the remaining pieces brought into L2. After
-that it refills each buffer when it has finished with the piece that was in it.
+the tile's MMAs still run, it fills every buffer. After that it refills each buffer when it has
+finished with the piece that was in it. Prefetching the later pieces into L2 was timed to lose.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
@@ -107,11 +107,8 @@ class Stream:
         spec = self.maps.spec
         finish_reads()
         if sync.elect_one():
-            for number in range_constexpr(len(spec.result_pieces)):
-                if const_expr(number < spec.input_buffers):
-                    self._load(number, work, row, column)
-                else:
-                    self._prefetch(number, work, row, column)
+            for number in range_constexpr(spec.input_buffers):
+                self._load(number, work, row, column)
 
     @jit
     def _refill(self, number: Constexpr[int], work: Work, row: Int32, column: Int32) -> None:
@@ -131,11 +128,6 @@ class Stream:
             self.full + number,
             *self.maps.box(piece, work, row + piece.row, column + piece.column),
         )
-
-    def _prefetch(self, number: int, work: Work, row: Int32, column: Int32) -> None:
-        piece, rank = self.maps.spec.result_pieces[number], self.maps.rank
-        text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.tile [$0, {registers(1, rank)}];"
-        ptx(text, *self.maps.box(piece, work, row + piece.row, column + piece.column))
 
     def _buffer(self, number: int) -> Int32:
         spec = self.maps.spec
