@@ -26,7 +26,7 @@ __all__ = ["Plan", "Request", "call_for", "explain", "forget_calls", "gemm", "pr
 forget_calls, shortcuts = memo.forget, memo.entries  # Their earlier names.
 _options = operator.attrgetter(
     *("use_2cta", "activation", "out_dtype", "batch_invariant", "max_sms", "config"),
-    *("softmax", "interleaved", "zero_tail", "out_format"),
+    *("softmax", "interleaved", "zero_tail", "out_format", "accumulates"),
 )
 
 

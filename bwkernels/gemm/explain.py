@@ -98,12 +98,13 @@ def _smallest(request: Request, result: torch.Tensor) -> Request:
     """A request with the same types and activation, whose result has one element."""
     changes: dict[str, Any] = {addend.name: None for addend, _ in request.addends()}
     changes |= {"out": None, "b_up": None, "bias_up": None, "a": _like(request.a, 1)}
-    changes |= {"offs": None, "a_index": None, "b_index": None, "b_rest": ()}
+    changes |= {"offs": None, "a_index": None, "b_index": None, "accumulates": False}
     is_matrix, columns = _has_columns(request), 1 + request.is_gated
     changes["b"] = _like(request.b, columns, 1).t() if is_matrix else _like(request.b, 1)
     for name, extra in request.tensor_extras().items():
         changes[name] = result.to(extra.dtype)
-    return request.with_tensors(changes)._replace(more_outs=(result,) * len(request.more_outs))
+    more_outs = (result,) * len(request.more_outs)
+    return request.with_tensors(changes)._replace(more_outs=more_outs, b_rest=())
 
 
 def _has_columns(request: Request) -> bool:

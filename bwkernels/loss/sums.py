@@ -11,7 +11,8 @@ from bwkernels.gemm.spec.program import Program
 from bwkernels.loss.spec import ScaleSpec
 from bwkernels.runtime.targets import target_for
 
-# The sums so far come in as an extra, and not as `c`, since Hopper gives only extras room for TMA.
+# A last chunk that rounds the sums has to read them. They come in as an extra, and not as `c`,
+# since Hopper gives only extras room for TMA.
 _ADD = Program.of(lambda product, so_far: product + so_far, 2)
 _TILE_ROWS = 256
 _OWN_KERNEL_FROM = 2**22  # Elements. Below this, PyTorch's product is not worth a compile to beat.
@@ -36,7 +37,9 @@ class Sum(NamedTuple):
         self, a: Tensor, b: Tensor, is_first: bool, is_last: bool, limits: dict[str, Any]
     ) -> None:
         out = self.final if is_last else self.running
-        adding = {} if is_first else {"activation": _ADD, "extras": (self.running,)}
+        adding: dict[str, Any] = {"accumulates": not is_first}
+        if not is_first and out.dtype != torch.float32:
+            adding = {"activation": _ADD, "extras": (self.running,)}
         api.gemm(a, b, out=out, **adding, **limits)
 
 

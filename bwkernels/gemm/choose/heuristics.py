@@ -101,7 +101,7 @@ def tuning_key(problem: Problem) -> str:
     if types.ragged:
         words += [f"ragged_{types.ragged}", *[f"gathered_{types.gathered}"] * bool(types.gathered)]
     flags = {"gated": types.gated, "halves": types.paneled, "to_fp8_group": types.quantizes}
-    flags["stacked"] = bool(types.stacked)
+    flags |= {"stacked": bool(types.stacked), "accumulates": types.accumulates}
     return " ".join(words + [word for word, holds in flags.items() if holds])
 
 

@@ -127,6 +127,7 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         sum_scales=sum_scales.of_request(request),
         weight_scale=a.weight_scale or b.weight_scale,
         stacked=len(stack_lines),
+        accumulates=bool(request.accumulates),
     )
     signature, groups = grouping.grouped(request, signature)
     rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups, stack_lines

@@ -50,6 +50,9 @@ class Request(NamedTuple):
     row_sums: torch.Tensor | None = None  # Only `moe` sets this: see `spec.row_sums`.
     out_format: str | None = None  # With this, the result is a `QuantizedTensor`.
     b_rest: tuple[torch.Tensor, ...] = ()  # Weights that continue `b`: see `describe.stacking`.
+    # Whether the result is added to a float32 `out`. L2 does that, which spares the SMs reading
+    # `out`. Each element gets one addition, which may flush subnormal numbers to zero.
+    accumulates: bool = False
 
     @property
     def is_gated(self) -> bool:

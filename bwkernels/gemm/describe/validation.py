@@ -68,6 +68,8 @@ def check_types(request: Request) -> None:
     if request.out_format is not None:
         quantizing.check(request, _result_dtype(request))
     grouping.check_form(request)
+    if request.accumulates:
+        _check_accumulation(request)
 
 
 def check_allocated(request: Request) -> None:
@@ -161,6 +163,13 @@ def _check_dtype(name: str, dtype: Any, allowed: tuple[torch.dtype, ...]) -> Non
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
+def _check_accumulation(request: Request) -> None:
+    if request.out is None or request.out.dtype != torch.float32:
+        raise ValueError("accumulates=True needs a float32 out to add to")
+    if request.offs is not None or request.is_gated or request.more_outs or request.softmax:
+        raise ValueError("accumulates=True cannot go with offs, gating or further outputs")
+
+
 def _check_no_epilogue(request: Request) -> None:
     given = [addend.name for addend, _ in request.addends()]
     given += ["activation"] * (request.activation is not None) + ["alpha"] * bool(
@@ -178,6 +187,7 @@ def _check_options(request: Request) -> None:
     check_flag("batch_invariant", request.batch_invariant)
     check_count("max_sms", request.max_sms)
     check_flag("interleaved", request.interleaved)
+    check_flag("accumulates", request.accumulates)
     if request.out_dtype is not None:
         _check_dtype("out_dtype", request.out_dtype, operands.result_dtypes(request.a, request.b))
     for name, value in zip(NUMBERS, request.numbers(), strict=False):

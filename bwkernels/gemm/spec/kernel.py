@@ -81,6 +81,7 @@ class KernelSpec(Budget):
         words.append("x".join(map(str, (*self.cluster, self.split_k))))
         words += ["gated"] * bool(types.gated) + [f"ragged_{types.ragged}"] * bool(types.ragged)
         words += ["gathered"] * bool(types.gathered) + ["stacked"] * bool(types.stacked)
+        words += ["accumulates"] * types.accumulates
         return "_".join(words + [flag for flag in flags if getattr(self, flag)])
 
     @property

@@ -34,6 +34,7 @@ class Signature:
     sum_scales: tuple[SumScale, SumScale] | None = None  # Of A and of B.
     weight_scale: WeightScale | None = None  # Of the operand that is widened.
     stacked: int = 0  # The parts of the caller's b, if it is a stack of several tensors.
+    accumulates: bool = False  # Whether the result is added to what `out` holds, in float32.
 
     @property
     def converts(self) -> bool:

@@ -183,7 +183,8 @@ class Store:
 
     def _copy_by_tma(self, buffer: Int32, box: list[Any]) -> None:
         maps = self.result.maps
-        text = f"cp.async.bulk.tensor.{maps.rank}d.global.shared::cta.tile.bulk_group"
+        reduce, add = (".reduce", ".add") if self.spec.signature.accumulates else ("", "")
+        text = f"cp{reduce}.async.bulk.tensor.{maps.rank}d.global.shared::cta{add}.tile.bulk_group"
         ptx(f"{text} [$1, {registers(2, maps.rank)}], [$0];", buffer, *box)
 
     @jit
@@ -219,7 +220,7 @@ class Store:
                 if cutlass.const_expr(spec.signature.cuts_result):
                     down, right = memory_order(spec, first + along, line)
                     inside &= work.is_in_group(spec.along_ragged(row + down, column + right))
-                _copy_element(source, corner + step * along + line_step * line, size, inside)
+                _copy_element(spec, source, corner + step * along + line_step * line, inside)
 
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it. Their writes need no waiting for."""
@@ -231,9 +232,11 @@ def _may_have_one_buffer(spec: KernelSpec) -> bool:
     return any(spec.allotment(x).staging_buffers < spec.staging_buffers for x in spec.widths)
 
 
-def _copy_element(source: Int32, target: Int64, size: int, when: Boolean) -> None:
-    """Copy one element from shared to global memory."""
+def _copy_element(spec: KernelSpec, source: Int32, target: Int64, when: Boolean) -> None:
+    """Copy one element from shared to global memory, or add it there."""
+    size = spec.signature.out_dtype.itemsize
     kind = Int32 if size == 4 else Int16
+    store = "red.global.add.f32" if spec.signature.accumulates else f"st.global.b{8 * size}"
     # The load is not predicated, because then the kernel would spill.
     (value,) = ptx(f"ld.shared.b{8 * size} $0, [$1];", source, returns=[kind])
-    ptx(f"st.global.b{8 * size} [$0], $1;", target, value, when=when)
+    ptx(f"{store} [$0], $1;", target, value, when=when)
