@@ -6,7 +6,11 @@ import torch
 import bwkernels
 from bwkernels.gemm import api
 from bwkernels.gemm.spec.program import Program, call
-from bwkernels.machine_code import inspect
+from bwkernels.machine_code import disassemble, inspect
+from bwkernels.machine_code.listing import parse
+from bwkernels.pytorch.epilogue import trace
+from bwkernels.pytorch.epilogue.lowering import program_of
+from bwkernels.pytorch.mlp.backward import _epilogue
 from tests.support import ARCHS, BLACKWELL, HOPPER, wide
 
 pytestmark = pytest.mark.needs_dsl
@@ -45,6 +49,36 @@ def test_no_gate_fails(arch, step, tokens):
     assert code.local_bytes == code.local_accesses == 0
     if arch == BLACKWELL:
         assert code.failures(chosen.config.tile) == []
+
+
+def backward_plan(activation):
+    x, (gate, up, *outs) = meta(16384, HIDDEN), meta(16384, 4, WIDTH).unbind(1)
+    given = {"extras": (gate, up), "more_outs": tuple(outs)}
+    program = program_of(_epilogue(activation, True))
+    return api.explain(x, meta(HIDDEN, WIDTH), HOPPER, activation=program, **given)
+
+
+def long_gate():
+    return trace.record(lambda gate, up: [torch.nn.functional.mish(gate) * up], 2)
+
+
+@pytest.mark.parametrize(("name", "most"), [("swiglu", 11), ("geglu_tanh", 15), ("geglu", 22)])
+def test_a_gates_gradient_shares_the_work_of_its_value(name, most):
+    assert program_of(_epilogue(name, True)).cost <= most
+
+
+def test_a_long_epilogue_gets_a_tile_with_fewer_elements_in_a_thread():
+    short, long = (backward_plan(x).config for x in ("swiglu", long_gate()))
+    assert short.pingpong and short.tile[:2] == (128, 192)
+    assert not long.pingpong
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["swiglu", "geglu_tanh", "geglu", "reglu"])
+def test_hoppers_backward_fits_the_registers_and_the_instruction_cache(name):
+    cubin = backward_plan(name).cubin
+    assert inspect(cubin).local_bytes == 0
+    assert len(parse(disassemble(cubin))[0]) * 16 <= 128 * 1024
 
 
 @pytest.mark.wide

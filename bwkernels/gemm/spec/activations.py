@@ -10,7 +10,17 @@ from functools import partial
 from bwkernels.gemm.spec.elementary import LOG2_E
 from bwkernels.gemm.spec.steps import Step, fma, maximum, polynomial, quick_exp2, quick_reciprocal
 
-__all__ = ["FMA", "FORMULAS", "PRODUCT", "SUM", "Step", "sigmoid"]
+__all__ = [
+    "FMA",
+    "FORMULAS",
+    "PRODUCT",
+    "SUM",
+    "Step",
+    "normal_cdf",
+    "normal_pdf",
+    "sigmoid",
+    "tanh_cdf",
+]
 
 # For a >= 0, the normal distribution's tail beyond a is 2 to the power of this polynomial in a,
 # within 4e-8. It is a minimax fit on [0, 7], weighted by the tail, and it goes on falling after 7.
@@ -26,16 +36,22 @@ def sigmoid(x: Step) -> Step:
     return _logistic(x * -LOG2_E)
 
 
-def _gelu_tanh(x: Step) -> Step:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u, and tanh.approx has only three digits.
-    scale = -2 * math.sqrt(2 / math.pi) * LOG2_E
-    return x * _logistic(x * fma(x * x, 0.044715 * scale, scale))
-
-
-def _gelu(x: Step) -> Step:
+def normal_cdf(x: Step) -> Step:
+    """The factor by which GELU multiplies x. Only its absolute error is small."""
     # One exp2 and no reciprocal: those two run at an eighth of the rate of an fma.
     is_positive = Step("mul.rn.sat", x, math.inf)  # 1 or 0.
-    return x * abs(is_positive - quick_exp2(polynomial(abs(x), _LOG2_TAIL)))
+    return abs(is_positive - quick_exp2(polynomial(abs(x), _LOG2_TAIL)))
+
+
+def normal_pdf(x: Step) -> Step:
+    return quick_exp2(fma(x * x, -LOG2_E / 2, -math.log2(2 * math.pi) / 2))
+
+
+def tanh_cdf(x: Step) -> Step:
+    """The same factor in GELU's tanh form."""
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u, and tanh.approx has only three digits.
+    scale = -2 * math.sqrt(2 / math.pi) * LOG2_E
+    return _logistic(x * fma(x * x, 0.044715 * scale, scale))
 
 
 def _logistic(exponent: Step) -> Step:
@@ -44,7 +60,7 @@ def _logistic(exponent: Step) -> Step:
 
 FORMULAS: dict[str, Callable[[Step], Step]] = {
     "relu": lambda x: maximum(x, 0),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
+    "gelu": lambda x: x * normal_cdf(x),
+    "gelu_tanh": lambda x: x * tanh_cdf(x),
     "silu": lambda x: x * sigmoid(x),
 }

@@ -65,5 +65,7 @@ OPERATORS: dict[str, Callable[..., Step]] = {
     "log10": partial(elementary.log, base=10),
     **{name: getattr(trigonometry, name) for name in _TRIGONOMETRIC.split()},
     "sigmoid": activations.sigmoid,
+    # Not PyTorch's: the parts of a GELU, which its gradient shares with it.
+    **{name: getattr(activations, name) for name in ("normal_cdf", "normal_pdf", "tanh_cdf")},
     **activations.FORMULAS,
 }

@@ -1,7 +1,7 @@
 """The ATen operators that an epilogue can run, and how each is written in a `Program`'s own.
 
 Autograd supplies the derivatives. The backward operators that it uses are among those that PyTorch
-itself defines in simpler terms, but for those of SiLU and the two shrinks.
+itself defines in simpler terms, but for those of SiLU, GELU and the two shrinks.
 """
 
 import math
@@ -24,7 +24,7 @@ DECOMPOSED = frozenset(
     """celu elu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish
     softplus softshrink threshold frac sinc logit xlogy special_xlog1py special_entr logaddexp
     logaddexp2 heaviside deg2rad rad2deg nan_to_num addcmul addcdiv lerp
-    elu_backward gelu_backward hardsigmoid_backward hardswish_backward
+    elu_backward hardsigmoid_backward hardswish_backward
     hardtanh_backward leaky_relu_backward logit_backward mish_backward
     sigmoid_backward softplus_backward tanh_backward
     threshold_backward""".split()  # noqa: SIM905
@@ -97,6 +97,16 @@ def _silu_backward(grad: Value, x: Value) -> Value:
     return _times(grad, call("fma", call("silu", x), call("sub", 1, sigmoid), sigmoid))
 
 
+def _gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
+    """In terms of the GELU's own parts. PyTorch's definition takes three times the instructions."""
+    if approximate == "none":
+        return _times(grad, call("fma", x, call("normal_pdf", x), call("normal_cdf", x)))
+    cdf, scale = call("tanh_cdf", x), 2 * math.sqrt(2 / math.pi)
+    inner_slope = call("fma", call("mul", x, x), 3 * 0.044715 * scale, scale)
+    outer = call("gelu_tanh", x) * call("sub", 1, cdf)
+    return _times(grad, call("fma", outer, inner_slope, cdf))
+
+
 def _zero_within(value: Value, x: Value, bound: float) -> Term:
     return call("where", call("le", call("abs", x), bound), 0, value)
 
@@ -131,6 +141,7 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "isposinf": lambda x: call("eq", x, math.inf),
     "isneginf": lambda x: call("eq", x, -math.inf),
     "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
     "silu_backward": _silu_backward,
     "hardshrink_backward": _zero_within,
     "softshrink_backward": _zero_within,

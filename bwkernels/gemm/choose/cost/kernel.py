@@ -19,6 +19,10 @@ _LAST_RESORT = 1e9
 # It costs more if its lines change with every block, as they do along a ragged K.
 _LANE_LOAD_COST = 2
 _GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 2
+# An epilogue is straight-line code. If it outgrows the instruction cache, every tile fetches it
+# anew, which was timed to hold the tensor cores as long as storing so many bytes an instruction.
+_CACHED_INSTRUCTIONS, _UNCACHED_INSTRUCTION_COST = 8192, 160
+_MATRIX_INSTRUCTIONS = 4  # To load or to store one element.
 
 
 class Traits(NamedTuple):
@@ -104,7 +108,8 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         result_split_sectors=ragged * (width * size % 32 > 0),
         # Gating may halve those pieces' lines, which then fill only half a sector of L2.
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
-        exposed_bytes=one_output * waits,
+        exposed_bytes=one_output * waits
+        + _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec),
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),
         sum_bytes=rows * width * 4,
@@ -148,6 +153,16 @@ def costs_of(spec: KernelSpec, width: int) -> Costs:
 def norm(order: float, *limits: Any) -> Any:
     """A maximum that is rounded off, since limits that nearly tie cost extra."""
     return sum([limit**order for limit in limits]) ** (1 / order)
+
+
+def _uncached_instructions(spec: KernelSpec) -> int:
+    """The instructions of a thread's epilogue if they are too many for the cache, and else 0."""
+    if (fusion := spec.signature.fusion) is None:
+        return 0
+    matrices = fusion.outputs + sum(each.along == "mn" for each in fusion.inputs)
+    elements = sum(piece.registers for piece in spec.result_pieces)
+    count = elements * (fusion.program.cost + _MATRIX_INSTRUCTIONS * matrices)
+    return count if count > _CACHED_INSTRUCTIONS else 0
 
 
 def _mmas(traits: Traits, figures: Figures) -> Any:
