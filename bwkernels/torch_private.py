@@ -237,6 +237,26 @@ def mark_compute_intensive(*operators: Any) -> None:
     partitioner.get_default_op_list = lists_with_ours
 
 
+INDUCTOR_PASSES = "torch._inductor.fx_passes.post_grad"  # They see the graphs after autograd.
+
+
+def add_inductor_rewrite(operator: Any, rewrite: Callable[[Any], None]) -> None:
+    """Have the compiler hand each node of an operator to `rewrite`, which may change the graph."""
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    patterns = sys.modules[INDUCTOR_PASSES].pass_patterns[-1]
+    register = register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=patterns)
+    register(lambda match, *_, **__: rewrite(match.output_node()))
+
+
+def may_trade_places(first: Any, second: Any) -> bool:
+    """Whether two nodes of such a graph run on one stream, with no write between them."""
+    from torch._inductor.pattern_matcher import get_mutation_region_id
+
+    regions = {get_mutation_region_id(node.graph, node) for node in (first, second)}
+    return len(regions) == 1 and first.meta.get("custom") == second.meta.get("custom")
+
+
 def keep_gpu_waiting(cycles: int) -> None:
     """Queue a kernel of one thread that does nothing for this many clock cycles."""
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]

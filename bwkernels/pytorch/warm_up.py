@@ -13,12 +13,12 @@ It asks if that is quick, and else takes all. Neither changes what a later call 
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +30,11 @@ from bwkernels.gemm.config import GemmConfig, check_count, check_flag
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.loss.chunks import WHOLE_SPANS
 from bwkernels.pytorch.conversion import obstacles
-from bwkernels.pytorch.conversion.kind import Converted, StandIn
+from bwkernels.pytorch.conversion.kind import Converted, Limits, StandIn
 from bwkernels.pytorch.conversion.layer import autocast_dtype
 from bwkernels.pytorch.conversion.walk import check_model
 from bwkernels.pytorch.functional import linear
+from bwkernels.pytorch.rules import siblings
 from bwkernels.runtime import cache, targets, workers
 from bwkernels.runtime.compiler import Recipe
 from bwkernels.runtime.device import Device, flagship, gpu
@@ -90,22 +91,22 @@ def needed_kernels(
     layers = _distinct_layers(model, assumed)
     if not layers:
         warnings.warn("model has no converted layer: call bwkernels.convert first", stacklevel=3)
-    everything = set[Recipe]()
+    everything, joined = set[Recipe](), _when_joined(layers)
     for layer, device in layers:
         everything |= _all_that_could_serve(layer, device, max_tokens, backward)
     calls = max_tokens * (1 + math.log(max_tokens)) * len(layers)  # About as many as `_all_sizes`.
     calls *= _CALLS_WITH_BACKWARD if backward else 1
     if calls > _CALLS_WORTH_A_COMPILE * len(everything) or all(map(cache.holds, everything)):
-        return everything
+        return everything | joined
     chosen = (_chosen(*layer, _all_sizes(max_tokens), backward) for layer in layers)
-    return set(itertools.chain.from_iterable(chosen))
+    return joined.union(*chosen)
 
 
 def compile_all(recipes: Iterable[Recipe], cores: int | None = None) -> None:
     """Compile those of the kernels that the cache lacks, with a progress bar."""
     from tqdm import tqdm
 
-    missing = sorted((recipe for recipe in recipes if not cache.holds(recipe)), key=repr)
+    missing = sorted((recipe for recipe in recipes if not cache.holds(recipe)), key=_longest_first)
     if not missing:
         return
     with (
@@ -114,6 +115,11 @@ def compile_all(recipes: Iterable[Recipe], cores: int | None = None) -> None:
     ):
         for _ in finished:
             bar.update()
+
+
+def _longest_first(recipe: Recipe) -> tuple[int, str]:
+    """Large tiles take the longest to compile, so they must not be left for the end."""
+    return -math.prod(recipe.tile[:2]) if isinstance(recipe, KernelSpec) else 0, repr(recipe)
 
 
 def _compile(recipe: Recipe) -> None:
@@ -125,14 +131,14 @@ def _compile(recipe: Recipe) -> None:
         )
 
 
-def _distinct_layers(model: nn.Module, assumed: Device | None) -> set[tuple[StandIn, Device]]:
-    layers = set()
+def _distinct_layers(model: nn.Module, assumed: Device | None) -> Counter[tuple[StandIn, Device]]:
+    layers = Counter[tuple[StandIn, Device]]()
     for module in model.modules():
         if isinstance(module, Converted):
             place = obstacles.device_of(module) or torch.device("meta")
             device = _device_for(place, assumed)
             dtype = autocast_dtype(torch.device("meta"))  # The model may yet move to another place.
-            layers |= {(stand_in, device) for stand_in in module.stand_ins(dtype)}
+            layers.update({(stand_in, device) for stand_in in module.stand_ins(dtype)})
     return layers
 
 
@@ -168,15 +174,35 @@ def _all_that_could_serve(
     # were just chosen for it.
     several = [size for size in ((1, 2), (1, 8), (2, 1), (2, 2)) if math.prod(size) <= max_tokens]
     several += [(1, start + 2) for start in starts if start + 2 <= max_tokens]
-    limits = layer.limits
-    for spec in _chosen(layer, device, several, backward):
+    return recipes | _defaults_like(_chosen(layer, device, several, backward), device, layer.limits)
+
+
+def _defaults_like(recipes: Iterable[Recipe], device: Device, limits: Limits) -> set[Recipe]:
+    """All default kernels for the types and layouts of the products among these."""
+    found = set[Recipe]()
+    for spec in recipes:
         if isinstance(spec, KernelSpec):
             signature = spec.signature.swapped() if spec.swap_ab else spec.signature
             fixed = WHOLE_SPANS if signature.fusion and signature.fusion.softmax else GemmConfig()
             fixed = dataclasses.replace(fixed, use_2cta=limits.use_2cta)
             demands = Demands(device.arch, signature, fixed, limits.batch_invariant, limits.max_sms)
-            recipes |= {kernel.spec for kernel in kernels_for(demands)}
-    return recipes
+            found |= {kernel.spec for kernel in kernels_for(demands)}
+    return found
+
+
+def _when_joined(layers: Counter[tuple[StandIn, Device]]) -> set[Recipe]:
+    """The kernels for layers that `torch.compile` may join. Only a graph tells which it will."""
+    counts = Counter[tuple[Device, torch.dtype, int, bool]]()
+    for (layer, device), count in layers.items():
+        if layer.function is linear and layer.limits == Limits():
+            shapes, strides = cast(Any, layer.shapes), cast(Any, layer.strides)
+            if siblings.can_join([_leaf(shapes[0], strides[0], layer.dtype).t()]):
+                counts[device, layer.dtype, layer.in_features, shapes[1] is not None] += count
+    found = set[Recipe]()
+    for (device, dtype, k, has_bias), count in counts.items():
+        if count >= siblings.COUNT:
+            found |= _defaults_like(siblings.recipes(device, dtype, k, has_bias), device, Limits())
+    return found
 
 
 def _tuned_sizes(device: Device, max_tokens: int) -> set[_Size]:

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import bwkernels
 from bwkernels import Gated, mlp
 from tests.pytorch.support import ACTIVATIONS, autocast, draw, leaves
-from tests.support import HOPPER, wide
+from tests.support import BLACKWELL, HOPPER, wide
 
 M, H, WIDTH = 8, 24, 16
 on_one_architecture = pytest.mark.parametrize("target", [HOPPER], indirect=True)
@@ -132,6 +132,23 @@ def test_it_launches_only_products_and_keeps_only_the_input_and_the_sums(target)
     assert not target.emulated or len(target.run.launches) == 7
 
 
+@pytest.mark.parametrize(
+    ("target", "layout"),
+    [(HOPPER, "pair"), wide(HOPPER, "interleaved"), wide(BLACKWELL, "pair")],
+    indirect=["target"],
+)
+def test_the_gradient_of_x_takes_one_launch_if_the_weights_make_a_stack(target, layout):
+    inputs = [x.requires_grad_(i == 0) for i, x in enumerate(tensors(target, width=128))]
+    for _ in range(2):
+        check(target, lambda *x: ours(*x, layout=layout), stock, inputs)
+    assert not target.emulated or len(target.run.launches) == 2 * 4
+    y, upstream = ours(*inputs, layout=layout), draw(target, 2, M // 2, H)
+    (unwatched,) = torch.autograd.grad(y, inputs[0], upstream, retain_graph=True)
+    with Operators() as operators:
+        target.check_equal(*torch.autograd.grad(y, inputs[0], upstream)[:1], unwatched)
+    assert operators.seen[:2] == ["bwkernels::fused_gemm", "bwkernels::stacked_gemm"]
+
+
 @on_one_architecture
 def test_without_gradients_and_under_autocast(target):
     for _ in range(2):
@@ -185,14 +202,15 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def test_flops_are_those_of_the_stock_layers():
-    inputs = [meta(*x).requires_grad_() for x in ((M, H), (WIDTH, H), (WIDTH, H), (H, WIDTH))]
+@pytest.mark.parametrize("width", [WIDTH, 128])
+def test_flops_are_those_of_the_stock_layers(width):
+    inputs = [meta(*x).requires_grad_() for x in ((M, H), (width, H), (width, H), (H, width))]
     counts = []
     for function in (ours, stock):
         with FlopCounterMode(display=False) as counter:
             function(*inputs).sum().backward()
         counts.append(counter.get_total_flops())
-    assert counts == [18 * M * H * WIDTH] * 2
+    assert counts == [18 * M * H * width] * 2
 
 
 @on_one_architecture

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from bwkernels.gemm.backend import backend_for
 from bwkernels.gemm.choose.fitting import fitted_to_epilogue
 from bwkernels.gemm.config import RUN_TIME_FIELDS, GemmConfig
+from bwkernels.gemm.describe.stacking import FEW_ROWS
 from bwkernels.gemm.spec.demands import Demands
 from bwkernels.gemm.spec.kernel import KernelSpec
 
@@ -57,6 +58,8 @@ def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
     if demands.fixed.tile:
         return (GemmConfig(),)
     listed = backend_for(demands.arch).default_kernels(demands)
+    if demands.signature.stacked and demands.signature.b_k_major:
+        listed = tuple(filter(_is_for_few_rows, listed))
     if demands.batch_invariant and (demands.fixed.split_k or 1) > 1:
         # K is split between whole blocks, so their depth must not follow M.
         tiles = [default.tile for default in listed if default.tile]
@@ -65,6 +68,11 @@ def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
             for default, (m, n, _) in zip(listed, tiles, strict=True)
         )
     return listed
+
+
+def _is_for_few_rows(default: GemmConfig) -> bool:
+    assert default.tile is not None
+    return bool(default.swap_ab) and default.tile[1] == FEW_ROWS and default.cluster == (1, 1)
 
 
 def _needs(default: GemmConfig, demands: Demands) -> tuple[int, ...]:

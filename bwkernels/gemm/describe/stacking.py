@@ -17,6 +17,8 @@ from bwkernels.gemm.spec.layout import TMA_CHUNK
 from bwkernels.gemm.spec.stack import PART_LINES, part_name
 from bwkernels.runtime.targets import Target
 
+FEW_ROWS = 64  # Joining along N is for decoding, so its default kernels are those for so many rows.
+
 
 def joined_dim(part: Tensor) -> int:
     return 1 if part.stride(0) == 1 else 0
