@@ -246,10 +246,6 @@ class TensorMap:
         """
         return self._edited(1, lambda word: word & ~(1 << 21))
 
-    def with_double_lines(self) -> "TensorMap":
-        """On the host: the same map, with an L2 promotion of 256 bytes in place of 128."""
-        return self._edited(1, lambda word: word | 3 << 17)
-
     def _edited(self, index: int, change: Callable[[Int64], Int64]) -> "TensorMap":
         (atom,) = cutlass.extract_mlir_values(self.atom)
         words = ir.Type.parse("!llvm.struct<(struct<(array<16 x i64>)>)>")

@@ -64,13 +64,9 @@ def operand_map(
     element = DSL_TYPES[layout.element]
     element = TFloat32 if element is Float32 else element
     chunk = layout.swizzle_chunk
-    tensor_map = TensorMap.tiled(
+    return TensorMap.tiled(
         address, element, extents, strides, box, swizzle_chunk=chunk, padded=layout.padded
     )
-    # Decoding's tiles take 256 bytes of each row, and memory delivers those quicker in one request.
-    # Shallower tiles were timed to lose by that.
-    is_deep = layout.k_major and layout.row_bytes >= 256 and layout.sharers == 1
-    return tensor_map.with_double_lines() if is_deep else tensor_map
 
 
 @dataclass(frozen=True)
