@@ -6,7 +6,7 @@ import torch
 from bwkernels import GemmConfig, quantize
 from bwkernels.gemm import api
 from bwkernels.machine_code import inspect
-from tests.support import ARCHS, BLACKWELL, HOPPER, exact_product, integers, operands, wide
+from tests.support import BLACKWELL, HOPPER, exact_product, integers, operands, wide
 
 BF16 = torch.bfloat16
 SMALL = {"stages": 2, "split_k": 1, "cluster": (1, 1), "swap_ab": False, "use_2cta": False}
@@ -81,8 +81,8 @@ def test_what_is_no_stack_is_refused(changes, message):
 
 
 @pytest.mark.needs_dsl
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("along", ["n", "k"])
+@pytest.mark.parametrize("arch", [BLACKWELL, wide(HOPPER)])
+@pytest.mark.parametrize("along", ["n", wide("k")])
 def test_the_chosen_kernels_pass_the_gates(arch, along):
     if along == "n":
         a, (b, *rest) = meta(8, 4096), [meta(n, 4096).t() for n in (4096, 1024, 1024)]

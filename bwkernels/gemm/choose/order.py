@@ -43,10 +43,8 @@ class Sharing:
         for size, weight, is_unsplit in np.unique(kinds[gpc_rows], axis=0).tolist():
             rows = gpc_rows & (kinds == (size, weight, is_unsplit)).all(axis=1)
             bands, earlier = bands_for(size, device), sum(x.shape[1] for x in distinct)
-            self._first_at[rows], self._most[rows] = (
-                sum(map(len, first_grids)),
-                len(bands.first_grid) - 1,
-            )
+            self._first_at[rows] = sum(map(len, first_grids))
+            self._most[rows] = len(bands.first_grid) - 1
             first_grids.append(bands.first_grid + earlier)
             # A loose SM uses the link of some GPC all the same, and the driver does not say which.
             # So the worst run is joined by a stranger, whose row and column it does not share. The

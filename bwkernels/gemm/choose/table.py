@@ -116,7 +116,7 @@ class Table:
 
     def _spans(self, m: int, n: int) -> Column:
         """How many of a cluster's tiles each of the `sides` is long."""
-        return np.array((m, n), float).take(self._side_index) / self.cluster_tile
+        return self.sides(Extents(m, n, 1, 1)) / self.cluster_tile
 
     def _k_blocks(self, k: int) -> Column:
         """The K blocks of one tile in one CTA."""

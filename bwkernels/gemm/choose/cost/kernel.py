@@ -87,6 +87,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
     # A matrix that the lanes load one element at a time is taken to cost several stores.
     slow = [x for x in types.inputs if x.is_extra and x.is_tiled and x not in spec.streamed_inputs]
     waits += _LANE_LOAD_COST * len(slow)
+    fetches = _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec)
     return Traits(
         width=width,
         column_steps=spec.paid_rows * depth,
@@ -108,8 +109,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         result_split_sectors=ragged * (width * size % 32 > 0),
         # Gating may halve those pieces' lines, which then fill only half a sector of L2.
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
-        exposed_bytes=one_output * waits
-        + _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec),
+        exposed_bytes=one_output * waits + fetches,
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),
         sum_bytes=rows * width * 4,
