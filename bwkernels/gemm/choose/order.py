@@ -40,7 +40,7 @@ class Sharing:
         first_grids, distinct = [np.zeros(1)], [np.ones((2, 1))]
         self._first_at, self._most = np.zeros((2, len(classes)))
         kinds = np.array([table.cluster_size, classes, table.traits.split_k == 1], int).T
-        for size, weight, is_unsplit in np.unique(kinds[gpc_rows], axis=0).tolist():
+        for size, weight, is_unsplit in set(map(tuple, kinds[gpc_rows].tolist())):
             rows = gpc_rows & (kinds == (size, weight, is_unsplit)).all(axis=1)
             bands, earlier = bands_for(size, device), sum(x.shape[1] for x in distinct)
             self._first_at[rows] = sum(map(len, first_grids))
