@@ -162,6 +162,8 @@ def _uncached_instructions(spec: KernelSpec) -> int:
     matrices = fusion.outputs + sum(each.along == "mn" for each in fusion.inputs)
     elements = sum(piece.registers for piece in spec.result_pieces)
     count = elements * (fusion.program.cost + _MATRIX_INSTRUCTIONS * matrices)
+    if spec.has_packed_math:  # Most of its instructions then take two elements.
+        count //= 2
     return count if count > _CACHED_INSTRUCTIONS else 0
 
 
