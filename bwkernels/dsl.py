@@ -1,16 +1,19 @@
 """The thin layer between our kernels and the CuTe DSL: the only module that touches MLIR."""
 
 import ast
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
+from unittest import mock
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import builtin, cute_nvgpu, llvm
+from cutlass._mlir_helpers import op
 from cutlass.base_dsl.ast_preprocessor import DSLPreprocessor
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cutlass_dsl import BaseDSL
@@ -30,6 +33,7 @@ __all__ = [
     "divide",
     "jit",
     "kernel",
+    "own_locations",
     "pinned",
     "ptx",
     "select",
@@ -138,6 +142,20 @@ def _caller() -> ir.Location:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(wrappers):
         frame = frame.f_back
     return ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
+
+
+@contextlib.contextmanager
+def own_locations() -> Iterator[None]:
+    """Give the DSL's operations the line that `ptx` gives its own.
+
+    The DSL would look up each one's column and source text too, which takes a fifth of a compile.
+    """
+
+    def located(given: ir.Location | None) -> ir.Location | None:
+        return _caller() if given is None and ir.Context.current is not None else given
+
+    with mock.patch.object(op, "_get_caller_frame_info", lambda: None), op.loc_transform(located):
+        yield
 
 
 def target_arch() -> str:

@@ -109,6 +109,7 @@ def compile_all(recipes: Iterable[Recipe], cores: int | None = None) -> None:
     missing = sorted((recipe for recipe in recipes if not cache.holds(recipe)), key=_longest_first)
     if not missing:
         return
+    missing.insert(0, missing.pop())  # The first is compiled alone, so it must be a quick one.
     with (
         tqdm(total=len(missing), desc="Compiling bwkernels", unit="kernel") as bar,
         contextlib.closing(workers.in_parallel(_compile, missing, cores)) as finished,

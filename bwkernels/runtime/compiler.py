@@ -64,6 +64,8 @@ def _build(recipe: Recipe) -> Artifacts:
     try:
         from cutlass import cute
         from cutlass.cutlass_dsl import BaseDSL
+
+        from bwkernels.dsl import own_locations
     except ImportError as error:
         raise RuntimeError(
             f"the {recipe.arch} kernel {recipe} is not in the cache, and {_DSL} is not there to "
@@ -79,7 +81,8 @@ def _build(recipe: Recipe) -> Artifacts:
         )
         arguments = importlib.import_module(recipe.entry).compile_arguments(recipe)
         host_object, library = folder / "kernel.o", folder / "kernel.so"
-        compiled = cute.compile(*arguments, options=options)
+        with own_locations():
+            compiled = cute.compile(*arguments, options=options)
         compiled.export_to_c(str(host_object), function_name=FUNCTION_NAME)
         _link(linker, host_object, library)
         (ptx,), (cubin,) = folder.glob("*.ptx"), folder.glob("*.cubin")

@@ -29,7 +29,8 @@ def in_parallel(
 ) -> Generator[_Answer, None, None]:
     """Like `map`, on `workers` processes that see no GPU. The first exception is raised here.
 
-    The function, the items and the answers are pickled, so none may be defined in `__main__`.
+    The first item is done before the workers start. The function, the items and the answers are
+    pickled, so none may be defined in `__main__`.
     """
     workers = min(workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS), len(items))
     if workers <= 1:
