@@ -15,12 +15,19 @@ __all__ = [
     "FORMULAS",
     "PRODUCT",
     "SUM",
+    "TANH_CUBIC",
+    "TANH_LINEAR",
     "Step",
     "normal_cdf",
     "normal_pdf",
     "sigmoid",
     "tanh_cdf",
 ]
+
+# GELU's tanh form has the factor (1 + tanh(u)) / 2. That is the sigmoid of 2u, which we use since
+# tanh.approx has only three digits. These are the coefficients of x and x³ in 2u.
+TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
+TANH_CUBIC = 0.044715 * TANH_LINEAR
 
 # For a >= 0, the normal distribution's tail beyond a is 2 to the power of this polynomial in a,
 # within 4e-8. It is a minimax fit on [0, 7], weighted by the tail, and it goes on falling after 7.
@@ -49,9 +56,7 @@ def normal_pdf(x: Step) -> Step:
 
 def tanh_cdf(x: Step) -> Step:
     """The same factor in GELU's tanh form."""
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u, and tanh.approx has only three digits.
-    scale = -2 * math.sqrt(2 / math.pi) * LOG2_E
-    return _logistic(x * fma(x * x, 0.044715 * scale, scale))
+    return _logistic(x * fma(x * x, -LOG2_E * TANH_CUBIC, -LOG2_E * TANH_LINEAR))
 
 
 def _logistic(exponent: Step) -> Step:

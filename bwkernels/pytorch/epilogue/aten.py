@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from bwkernels.gemm.spec.activations import TANH_CUBIC, TANH_LINEAR
 from bwkernels.gemm.spec.program import Term, call
 
 Value = Term | float
@@ -101,8 +102,8 @@ def _gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
     """In terms of the GELU's own parts. PyTorch's definition takes three times the instructions."""
     if approximate == "none":
         return _times(grad, call("fma", x, call("normal_pdf", x), call("normal_cdf", x)))
-    cdf, scale = call("tanh_cdf", x), 2 * math.sqrt(2 / math.pi)
-    inner_slope = call("fma", call("mul", x, x), 3 * 0.044715 * scale, scale)
+    cdf = call("tanh_cdf", x)
+    inner_slope = call("fma", call("mul", x, x), 3 * TANH_CUBIC, TANH_LINEAR)
     outer = call("gelu_tanh", x) * call("sub", 1, cdf)
     return _times(grad, call("fma", outer, inner_slope, cdf))
 
