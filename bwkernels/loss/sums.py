@@ -7,13 +7,9 @@ from torch import Tensor
 
 from bwkernels.gemm import api
 from bwkernels.gemm.spec.layout import ceil_div, round_up
-from bwkernels.gemm.spec.program import Program
 from bwkernels.loss.spec import ScaleSpec
 from bwkernels.runtime.targets import target_for
 
-# A last chunk that rounds the sums has to read them. They come in as an extra, and not as `c`,
-# since Hopper gives only extras room for TMA.
-_ADD = Program.of(lambda product, so_far: product + so_far, 2)
 _TILE_ROWS = 256
 _OWN_KERNEL_FROM = 2**22  # Elements. Below this, PyTorch's product is not worth a compile to beat.
 
@@ -37,10 +33,10 @@ class Sum(NamedTuple):
         self, a: Tensor, b: Tensor, is_first: bool, is_last: bool, limits: dict[str, Any]
     ) -> None:
         out = self.final if is_last else self.running
-        adding: dict[str, Any] = {"accumulates": not is_first}
-        if not is_first and out.dtype != torch.float32:
-            adding = {"activation": _ADD, "extras": (self.running,)}
-        api.gemm(a, b, out=out, **adding, **limits)
+        if is_first or out.dtype == torch.float32:
+            api.gemm(a, b, out=out, accumulates=not is_first, **limits)
+        else:  # A last chunk that rounds the sums has to read them.
+            api.gemm(a, b, out=out, c=self.running, **limits)
 
 
 def weight_sums(gradient: Tensor, *, in_one_step: bool) -> list[Sum]:

@@ -104,14 +104,23 @@ def specs(arch, inputs, **fields):
 C = Input("c", BF16, "mn", factor="beta", is_tiled=True)
 
 
-def test_streaming_costs_hopper_no_stage_and_blackwell_at_most_one():
-    for arch, most in ((HOPPER, 0), (BLACKWELL, 1)):
+def test_streaming_costs_at_most_one_stage():
+    for arch in (HOPPER, BLACKWELL):
         for plain, spec in zip(specs(arch, ()), specs(arch, (C,)), strict=True):
-            assert 0 <= plain.stages - spec.stages <= most * bool(spec.streamed_inputs)
+            assert 0 <= plain.stages - spec.stages <= bool(spec.streamed_inputs)
             assert not plain.input_buffers
     (spec,) = specs(BLACKWELL, (C,), tile=(256, 256, 64))
     assert (spec.stages, spec.streamed_inputs) == (6, (C,))
     assert all(spec.streamed_inputs for spec in specs(BLACKWELL, (C,)) if spec.split_k == 1)
+
+
+@pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize(("m", "n", "k"), [(8192, 8192, 1024), (2048, 2048, 2048)])
+def test_a_large_c_is_streamed_by_default(arch, dtype, m, n, k):
+    a, b = torch.empty(m, k, dtype=BF16, device="meta"), torch.empty(k, n, dtype=BF16, device="meta")
+    plan = bwkernels.explain(a, b, arch, c=a.new_empty(m, n, dtype=dtype), out_dtype=dtype)
+    assert [each.name for each in plan._spec.streamed_inputs] == ["c"]
 
 
 def test_stages_that_leave_no_room_are_still_accepted():

@@ -131,10 +131,6 @@ class Sm100Spec(KernelSpec):
         return True
 
     @property
-    def favours_streaming(self) -> bool:
-        return True
-
-    @property
     def widest_gated_piece(self) -> int:
         # Otherwise some pieces wait in registers, which leaves fewer for the one being read.
         return 128 if self.accumulators > 1 and not self.overlap else 64

@@ -177,7 +177,8 @@ class Sm90Spec(KernelSpec):
         needed = self.accumulators + self._words + self.working_registers + self.matrix_registers
         fits = self.consumer_groups < 3 and self.accumulators <= 128 and needed <= 200
         halves = self.signature.out_dtype.itemsize <= 2
-        return fits and halves and not (self.pingpong or self.split_k > 1 or self.favours_streaming)
+        # A deferring warp computes all its pieces at once, far quicker than a stream could refill.
+        return fits and halves and not (self.pingpong or self.split_k > 1 or self.inputs_to_stream)
 
     @property
     def has_cheap_epilogue(self) -> bool:
@@ -218,19 +219,8 @@ class Sm90Spec(KernelSpec):
         return sum(map(self.words_of, self.pieces))
 
     @property
-    def favours_streaming(self) -> bool:
-        # Extras are often several, as in a gated MLP's backward, and too much for the lanes.
-        has_tiles = any(each.is_extra and each.is_tiled for each in self.signature.inputs)
-        return has_tiles and super().can_stream
-
-    @property
     def stores(self) -> Literal["overlapped", "deferred", "exposed"]:
         return "overlapped" if self.pingpong else "deferred" if self.defers_stores else "exposed"
-
-    @property
-    def can_stream(self) -> bool:
-        # A deferring warp computes all its pieces at once, far quicker than a few buffers refill.
-        return super().can_stream and (self.favours_streaming or not self.defers_stores)
 
     @property
     def widening_work(self) -> float:
@@ -264,9 +254,8 @@ class Sm90Spec(KernelSpec):
     @property
     def spills(self) -> bool:
         needed = self.held_registers + self.matrix_registers + self.extra_registers
-        if self.favours_streaming:  # Streamed halves stay packed until each is needed.
-            halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
-            needed -= halves * self.result_pieces[0].registers // 2
+        halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
+        needed -= halves * self.result_pieces[0].registers // 2  # They stay packed until needed.
         needed += _GROUP_REGISTERS if self.signature.ragged else 0
         return needed + _BOOKKEEPING_REGISTERS > self.consumer_registers
 
@@ -293,8 +282,8 @@ class Sm90Spec(KernelSpec):
     def fetches_early(self) -> bool:
         """Whether those are loaded ahead of the MMAs, which hide the wait as ping-pong does."""
         fit = self.held_registers + self.fetched_registers <= _MAX_HELD[self.consumer_groups]
-        # Streamed extras make the epilogue too long for ping-pong to hide their first loads too.
-        return fit and (self.favours_streaming or not self.pingpong)
+        # Streamed inputs make the epilogue too long for ping-pong to hide their first loads too.
+        return fit and (bool(self.inputs_to_stream) or not self.pingpong)
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -309,7 +298,7 @@ class Sm90Spec(KernelSpec):
         counts_vectors = self.fetches_early or self.signature.outputs > 1
         vectors = self.fetched_registers if counts_vectors else 0
         # A debug kernel's producer may have to print, which takes 32 registers.
-        extras = self.extra_registers + self.matrix_registers * self.favours_streaming
+        extras = self.extra_registers + self.matrix_registers * bool(self.inputs_to_stream)
         is_tight = self.held_registers + vectors + extras > 194 and not switches.debug()
         # A producer that follows groups, or loads scales, needs its 40 too.
         is_busy = self.signature.ragged or self.scale_warps or self.weight_scales

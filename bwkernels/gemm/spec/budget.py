@@ -66,7 +66,7 @@ class Budget(Pieces):
     def default_stages(self) -> int:
         """The most stages, or one fewer where that makes room for streamed inputs."""
         most = max(2, self.most_stages())
-        if self.favours_streaming and self._streamable_inputs and most > 4:
+        if self._streamable_inputs and most > 4:
             for stages in (most, most - 1):
                 if dataclasses.replace(self, stages=stages).input_buffers:
                     return stages
@@ -125,7 +125,7 @@ class Budget(Pieces):
     def _streamable_inputs(self) -> tuple[Input, ...]:
         """A line of a piece must fit the widest swizzle."""
         width = self.result_pieces[0].width
-        return tuple(each for each in self._tiled_inputs if width * each.dtype.itemsize <= 128)
+        return tuple(each for each in self.inputs_to_stream if width * each.dtype.itemsize <= 128)
 
     @property
     def streamed_inputs(self) -> tuple[Input, ...]:

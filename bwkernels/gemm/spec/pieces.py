@@ -36,24 +36,19 @@ class Pieces(Tiling):
         return self.tile[1]
 
     @property
-    def can_stream(self) -> bool:
-        """Whether each warp takes every piece of each tile in order, as streamed inputs need."""
-        return self.split_k == 1 and not self.stream_k
+    def inputs_to_stream(self) -> tuple[Input, ...]:
+        """The matrices for which the pieces are cut, although the stages may leave them no room.
 
-    @property
-    def favours_streaming(self) -> bool:
-        """Whether streamed inputs are worth narrower pieces and a stage of the operands."""
-        return False
-
-    @property
-    def _tiled_inputs(self) -> tuple[Input, ...]:
-        return tuple(each for each in self.signature.inputs if each.is_tiled and self.can_stream)
+        A stream needs a warp that takes every piece of each tile, in order.
+        """
+        is_in_order = self.split_k == 1 and not self.stream_k
+        return tuple(each for each in self.signature.inputs if each.is_tiled and is_in_order)
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
         # A piece's rows are best stored 128 bytes at a time. Narrower pieces need less staging,
         # so they win where its columns are stored instead, and they spread split-K more evenly.
-        inputs = self._tiled_inputs if self.favours_streaming else ()
+        inputs = self.inputs_to_stream
         has_many_streams = len(inputs) * self.epilogue_warps > _MAX_WIDE_STREAMS
         narrow = self.split_k > 1 or not self.signature.out_n_major or has_many_streams
         narrow |= self.signature.sums_rows  # Its many inputs and outputs need the registers.

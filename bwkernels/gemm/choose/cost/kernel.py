@@ -15,9 +15,9 @@ from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import PIECE_ROWS, TileLayout
 
 _LAST_RESORT = 1e9
-# These three were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
+_LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of a stored byte.
+# These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
 # It costs more if its lines change with every block, as they do along a ragged K.
-_LANE_LOAD_COST = 2
 _GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 2
 # An epilogue is straight-line code. If it outgrows the instruction cache, every tile fetches it
 # anew, which was timed to hold the tensor cores as long as storing so many bytes an instruction.
@@ -48,6 +48,7 @@ class Traits(NamedTuple):
     result_split_sectors: Any
     transposed_bytes: Any
     exposed_bytes: Any
+    unstreamed_bytes: Any
     deferred_bytes: Any
     jump_columns: Any
     sum_bytes: Any
@@ -77,16 +78,14 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
     types, rows, depth = spec.signature, spec.cta_rows, spec.tile[2] / spec.mma_k
     b_rows, size = width // spec.group, types.out_dtype.itemsize
     b_bytes, b_pitch = _loaded_bytes(spec.b, b_rows), b_rows * spec.b.bits // 8
-    one_output = math.prod(spec.halved_place(rows, width)) * size
-    result = one_output * types.outputs
+    elements = math.prod(spec.halved_place(rows, width))
+    result = elements * size * types.outputs
     ragged = result * (types.out_n_major and width < spec.tile[1])
     # An activation other than ReLU takes about as long as the stores.
     activates = types.fusion is not None and types.fusion.activation not in (None, "relu")
     activates |= types.fusion is not None and types.fusion.softmax is not None
     waits = types.outputs * (spec.stores == "exposed") + (activates and spec.stores != "overlapped")
-    # A matrix that the lanes load one element at a time is taken to cost several stores.
-    slow = [x for x in types.inputs if x.is_extra and x.is_tiled and x not in spec.streamed_inputs]
-    waits += _LANE_LOAD_COST * len(slow)
+    unstreamed = (x for x in types.inputs if x.is_tiled and x not in spec.streamed_inputs)
     fetches = _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec)
     return Traits(
         width=width,
@@ -109,7 +108,8 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         result_split_sectors=ragged * (width * size % 32 > 0),
         # Gating may halve those pieces' lines, which then fill only half a sector of L2.
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
-        exposed_bytes=one_output * waits + fetches,
+        exposed_bytes=elements * size * waits + fetches,
+        unstreamed_bytes=elements * sum(x.dtype.itemsize for x in unstreamed) / spec.split_k,
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),
         sum_bytes=rows * width * 4,
@@ -183,7 +183,8 @@ def _ending(traits: Traits, figures: Figures) -> Any:
     stores = ragged / figures.ragged + traits.transposed_bytes / figures.transposed
     sent = traits.sum_bytes * (1 - 1 / traits.split_k)
     summing = figures.split * traits.split_k * (traits.split_k > 1) + sent / figures.split_rate
-    return stores + summing + figures.jump * traits.jump_columns
+    loads = _LANE_LOAD_COST * traits.unstreamed_bytes / figures.exposed
+    return loads + stores + summing + figures.jump * traits.jump_columns
 
 
 def _split_bytes(in_lines: Any, in_sectors: Any, figures: Figures) -> Any:
