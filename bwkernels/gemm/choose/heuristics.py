@@ -25,22 +25,35 @@ from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.spec.kernel import KernelSpec, Signature
 from bwkernels.runtime.device import Device, flagship
 
-__all__ = ["Choice", "alternatives", "choose", "default_configs", "ranked", "tuning_key"]
+__all__ = [
+    "Choice",
+    "alternatives",
+    "choose",
+    "choose_for",
+    "default_configs",
+    "demands_of",
+    "ranked",
+    "tuning_key",
+]
 
 _NOTHING_FIXED = GemmConfig()
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
     """The kernel for a call. It is a ValueError if none meets the caller's demands."""
-    demands = _demands(problem, device, request)
-    if tuned.has_entries(device.name) and (saved := _tuned(problem, device, request, demands)):
+    return choose_for(demands_of(problem, device, request), problem, device)
+
+
+def choose_for(demands: Demands, problem: Problem, device: Device) -> Choice:
+    """The same for a caller who has kept the demands, which hold for any sizes."""
+    if tuned.has_entries(device.name) and (saved := _tuned(problem, device, demands)):
         return saved
     return _best(Extents.of(problem), demands, device, calibrated.lookup(device.name))
 
 
 def ranked(problem: Problem, device: Device, request: Request) -> Ranking:
     """The cost model's time for every kernel that could serve the call."""
-    demands = _demands(problem, device, request)
+    demands = demands_of(problem, device, request)
     return _ranker(demands, device, calibrated.lookup(device.name)).rank(Extents.of(problem))
 
 
@@ -49,7 +62,7 @@ def alternatives(problem: Problem, device: Device, request: Request) -> list[Gem
 
     The most promising come first, since `bwkernels tune` times only so many.
     """
-    fixed, ranking = _demands(problem, device, request).fixed, ranked(problem, device, request)
+    fixed, ranking = demands_of(problem, device, request).fixed, ranked(problem, device, request)
     kernels, firsts = ranking.ranker.table.kernels, dict[tuple[int, KernelSpec], int]()
     for index in ranking.in_order():
         launch, row = divmod(index, len(kernels))
@@ -105,7 +118,7 @@ def tuning_key(problem: Problem) -> str:
     return " ".join(words + [word for word, holds in flags.items() if holds])
 
 
-def _demands(problem: Problem, device: Device, request: Request) -> Demands:
+def demands_of(problem: Problem, device: Device, request: Request) -> Demands:
     fixed = request.config or _NOTHING_FIXED
     if request.use_2cta is not None:
         if fixed.use_2cta not in (None, request.use_2cta):
@@ -135,7 +148,7 @@ def _is_large(problem: Extents, device: Device) -> bool:
     return min(problem.m, problem.n, problem.k) >= least
 
 
-def _tuned(problem: Problem, device: Device, request: Request, demands: Demands) -> Choice | None:
+def _tuned(problem: Problem, device: Device, demands: Demands) -> Choice | None:
     """The saved winner, if the caller has fixed nothing and the winner suits this call."""
     if demands != Demands(device.arch, problem.signature):
         return None
@@ -143,9 +156,9 @@ def _tuned(problem: Problem, device: Device, request: Request, demands: Demands)
     if saved is None or saved == _NOTHING_FIXED:
         return None
     try:
-        choice = choose(problem, device, request._replace(config=saved))
+        choice = choose_for(demands._replace(fixed=saved), problem, device)
     except ValueError as error:
-        warnings.warn(f"ignoring the tuned {saved}: {error}", stacklevel=3)
+        warnings.warn(f"ignoring the tuned {saved}: {error}", stacklevel=4)
         return None
     # The key leaves out most of the epilogue, so this call may need more registers than the one
     # that was timed.

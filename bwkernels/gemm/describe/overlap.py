@@ -20,6 +20,11 @@ def span(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
+def reach(tensor: torch.Tensor) -> int:
+    """The bytes that its storage must hold."""
+    return int(tensor.storage_offset()) * tensor.element_size() + span(tensor)
+
+
 def same_elements(c: torch.Tensor, out: torch.Tensor) -> bool:
     """Whether `c`, broadcast, is `out` itself: then each element is read just before its write."""
     if c.dtype != out.dtype or c.data_ptr() != out.data_ptr():

@@ -83,8 +83,7 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
     Sharded and offloaded parameters keep their shape while their storage is freed or shrunk.
     """
     if tensor.numel() and not tensor.is_meta:
-        storage = tensor.untyped_storage()
-        needed = int(tensor.storage_offset()) * tensor.element_size() + overlap.span(tensor)
+        storage, needed = tensor.untyped_storage(), overlap.reach(tensor)
         if not storage.data_ptr() or storage.nbytes() < needed:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)} but no memory for it: its storage must "

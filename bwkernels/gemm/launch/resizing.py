@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from bwkernels.gemm.choose import heuristics
+from bwkernels.gemm.describe import overlap
 from bwkernels.gemm.describe.problem import Problem
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.describe.validation import MAX_DIMENSION
@@ -49,7 +50,7 @@ def _has_dense_rows(a: torch.Tensor) -> bool:
     """A single row has no stride from row to row, and so makes another problem."""
     if not (a.is_contiguous() and 1 < a.shape[:-1].numel() <= MAX_DIMENSION):
         return False
-    return len(a.untyped_storage()) >= int(a.storage_offset()) * a.itemsize + a.nbytes
+    return len(a.untyped_storage()) >= overlap.reach(a)
 
 
 def resize_of(call: Call, request: Request, problem: Problem, device: Device) -> Resize | None:
@@ -66,22 +67,25 @@ def resize_of(call: Call, request: Request, problem: Problem, device: Device) ->
     )
 
 
+def resize_of_all(calls: Sequence[Any], combine: Callable[[list[Call]], Any]) -> Resize | None:
+    """The `Resize` of what `combine` makes of several calls, if each of them has one."""
+    resizes: list[Any] = [getattr(call, "resize", None) for call in calls]
+    return (lambda shape: combine([each(shape) for each in resizes])) if all(resizes) else None
+
+
 class _Family:
     """The calls that differ only in their rows. It keeps no tensor alive."""
 
     def __init__(self, call: Call, request: Request, problem: Problem, device: Device) -> None:
         self._first, self._problem, self._device = call, problem, device
-        self._demands = request._replace(**_NO_TENSORS)
+        self._demands = heuristics.demands_of(problem, device, request)
         self._kernels: dict[KernelSpec, Call] = {}
 
     def __call__(self, shape: torch.Size) -> Call:
         problem = dataclasses.replace(self._problem, m=shape.numel())
-        choice = heuristics.choose(problem, self._device, self._demands)
+        choice = heuristics.choose_for(self._demands, problem, self._device)
         if (like := self._kernels.get(choice.spec)) is None:
             like = self._kernels[choice.spec] = self._first.with_kernel(problem, choice.spec)
         columns, dtype = problem.gated_columns or problem.n, problem.signature.out_dtype
         result = torch.empty((*shape, columns), dtype=dtype, device="meta")
         return like.with_sizes(problem.m, choice, result)
-
-
-_NO_TENSORS: dict[str, Any] = dict.fromkeys(("a", "b", "bias", "b_up", "bias_up")) | {"b_rest": ()}

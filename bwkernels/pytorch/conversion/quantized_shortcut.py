@@ -7,7 +7,7 @@ that nothing watches or differentiates is remembered whole, as a list of prepare
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Size, Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from bwkernels.gemm import api
@@ -68,11 +68,11 @@ class _Launches:
 
     @property
     def resize(self) -> resizing.Resize | None:
-        return self._resized if all(getattr(x, "resize", None) for x, _ in self._steps) else None
+        return resizing.resize_of_all([call for call, _ in self._steps], self._with_calls)
 
-    def _resized(self, shape: Size) -> "_Launches":
+    def _with_calls(self, calls: Sequence[Any]) -> "_Launches":
         launches = _Launches(self._activations)
-        launches._steps = [(call.resize(shape), own) for call, own in self._steps]
+        launches._steps = [(call, own) for call, (_, own) in zip(calls, self._steps, strict=True)]
         return launches
 
     def record(

@@ -151,11 +151,11 @@ class _Launches:
         self._calls: list[Any] = [
             call.unchecked if isinstance(call, Call) else call for call in calls
         ]
-        self.resize = self._resized if all(getattr(x, "resize", None) for x in calls) else None
+        self.resize = resizing.resize_of_all(calls, self._with_calls)
 
-    def _resized(self, shape: torch.Size) -> "_Launches":
+    def _with_calls(self, calls: list[Call]) -> "_Launches":
         launches = copy.copy(self)
-        launches._calls = [call.resize(shape) for call in self._calls]
+        launches._calls = calls
         return launches
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
