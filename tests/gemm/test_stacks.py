@@ -6,11 +6,10 @@ import torch
 from bwkernels import GemmConfig, quantize
 from bwkernels.gemm import api
 from bwkernels.machine_code import inspect
+from tests.gemm.test_gated_along_n import PAIR, SMALL, SWAPPED
 from tests.support import BLACKWELL, HOPPER, exact_product, integers, operands, wide
 
 BF16 = torch.bfloat16
-SMALL = {"stages": 2, "split_k": 1, "cluster": (1, 1), "swap_ab": False, "use_2cta": False}
-PAIR, SWAPPED = {"cluster": (2, 1), "use_2cta": True}, {"swap_ab": True, "split_k": 2}
 KERNELS = [
     (HOPPER, "n", SWAPPED | {"tile": (64, 24, 64)}),
     (HOPPER, "k", PAIR | {"tile": (64, 80, 64), "max_trim": 48, "trim": 16}),

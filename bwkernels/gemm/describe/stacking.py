@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bwkernels.gemm.describe.copies import MAX_STRIDE_BYTES, Transfer, address
+from bwkernels.gemm.describe.copies import Matrix, Transfer, address, misalignment
 from bwkernels.gemm.describe.operands import HALVES
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.spec.layout import TMA_CHUNK
@@ -32,8 +32,8 @@ def obstacle(parts: Sequence[Any]) -> str | None:
     dtype, strides, length = form = first.dtype, first.stride(), first.shape[1 - dim]
     if any((x.dtype, x.stride(), x.shape[1 - dim]) != form for x in parts[1:]):
         return "they must have the same dtype and strides, and lines of the same length"
-    step = strides[dim] * dtype.itemsize
-    if length < 2 or strides[1 - dim] != 1 or step % TMA_CHUNK or not 0 < step < MAX_STRIDE_BYTES:
+    lines = Matrix((PART_LINES, length), (strides[dim], strides[1 - dim]), dtype)
+    if length < 2 or misalignment(lines):
         return f"their lines must be contiguous, and a multiple of {TMA_CHUNK} bytes apart"
     if any(x.shape[dim] % PART_LINES or x.shape[dim] == 0 for x in parts):
         return f"each must have a multiple of {PART_LINES} lines"
@@ -42,7 +42,7 @@ def obstacle(parts: Sequence[Any]) -> str | None:
 
 def check(request: Request) -> None:
     a = request.a
-    if reason := obstacle((request.b, *request.b_rest)):
+    if reason := obstacle(_parts(request)):
         raise ValueError(f"b and b_rest are no stack: {reason}")
     if request.offs is not None or request.is_gated or not isinstance(a, Tensor):
         raise ValueError("b_rest cannot go with offs, a gated activation or a quantized a")
