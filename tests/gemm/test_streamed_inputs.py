@@ -118,7 +118,10 @@ def test_streaming_costs_at_most_one_stage():
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize(("m", "n", "k"), [(8192, 8192, 1024), (2048, 2048, 2048)])
 def test_a_large_c_is_streamed_by_default(arch, dtype, m, n, k):
-    a, b = torch.empty(m, k, dtype=BF16, device="meta"), torch.empty(k, n, dtype=BF16, device="meta")
+    a, b = (
+        torch.empty(m, k, dtype=BF16, device="meta"),
+        torch.empty(k, n, dtype=BF16, device="meta"),
+    )
     plan = bwkernels.explain(a, b, arch, c=a.new_empty(m, n, dtype=dtype), out_dtype=dtype)
     assert [each.name for each in plan._spec.streamed_inputs] == ["c"]
 

@@ -54,7 +54,7 @@ def test_the_results_are_those_of_the_layers(target, has_bias):
     if target.precompiling:
         return bwkernels.warm_up(Projections(biases=(has_bias,) * 3), 1, arch=target.arch)
     model, x = Projections(biases=(has_bias,) * 3).to(target.device), target.put(integers(2, 3, K))
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):
         results = torch.compile(model, fullgraph=True)(x)
     for found, layer in zip(results, model.layers, strict=True):
         assert found.is_contiguous()
