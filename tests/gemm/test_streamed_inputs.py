@@ -126,6 +126,13 @@ def test_a_large_c_is_streamed_by_default(arch, dtype, m, n, k):
     assert [each.name for each in plan._spec.streamed_inputs] == ["c"]
 
 
+def test_groups_have_a_wide_shared_tile_that_streams_a_gates_two_matrices():
+    both = C, Input("d", BF16, "mn", is_tiled=True)
+    signature = Signature(BF16, BF16, BF16, fusion=Fusion(both), ragged="m")
+    found = [spec for spec, _ in kernels_for(Demands(HOPPER, signature))]
+    assert any(x.tile[1] > 128 and not x.pingpong and x.streamed_inputs == both for x in found)
+
+
 def test_stages_that_leave_no_room_are_still_accepted():
     (spec,) = specs(BLACKWELL, (C,), tile=(256, 240, 64), stages=7)
     assert spec.streamed_inputs == ()

@@ -68,6 +68,6 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     if signature.ragged == "k":  # No cluster pads a group here, and either operand may be gathered.
         return *_GROUPED, *(_dynamic(128, 192, 64, pingpong=True, swap_ab=x) for x in (False, True))
     if signature.ragged and any(each.along == "mn" for each in signature.inputs):
-        # The widest tile has no room for the buffers through which matrices reach the epilogue.
+        # The widest tile has no room to stream the two matrices that a gate's gradient reads.
         return *_GROUPED, _dynamic(128, 192, 64, cluster=_ALONE)
     return _GROUPED if signature.ragged else _16_BIT
