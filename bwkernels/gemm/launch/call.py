@@ -70,6 +70,7 @@ class Call:
         made = [SCALES] * types.quantizes + ["out"] * (request.out is None)
         self._names, self._allocates = [*given, *made], made == ["out"]
         self._pair = None if request.b_up is None else tuple(map(self._names.index, ("b", "b_up")))
+        self._transfers = [(i, copies[x]) for i, x in enumerate(self._names) if x in copies]
         self._moves = bool(copies or self._pair)
         # The given outputs are the last of the given tensors.
         self._written = range(len(given) - len(request.outputs()), len(given))
@@ -154,11 +155,11 @@ class Call:
         return call
 
     def _copied(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        named = dict(zip(self._names, tensors, strict=True))
-        copies = {
-            k: x.given(named) if isinstance(x, Reorder) else x for k, x in self.copies.items()
-        }
-        moved = [copies[k](x, self._target) if k in copies else x for k, x in named.items()]
+        moved = list(tensors)
+        for place, transfer in self._transfers:
+            if isinstance(transfer, Reorder):
+                transfer = transfer.given(dict(zip(self._names, tensors, strict=True)))
+            moved[place] = transfer(tensors[place], self._target)
         if self._pair is not None:
             gate, up = self._pair
             moved[gate], moved[up] = gating.within_reach(moved[gate], moved[up])
