@@ -159,6 +159,15 @@ def test_blackwell_kernels_pass_the_gates(config):
     assert code.failures(config.tile) == []
 
 
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("dtype", [torch.bfloat16, wide(torch.float32)])
+def test_hoppers_tile_for_a_large_c_does_not_spill(dtype):
+    a = torch.empty(8192, 4096, dtype=torch.bfloat16, device="meta")
+    b, c = a.new_empty(28672, 4096).t(), a.new_empty(8192, 28672, dtype=dtype)
+    chosen = bwkernels.explain(a, b, "sm_90a", c=c, bias=a.new_empty(28672), out_dtype=dtype)
+    assert inspect(chosen.cubin).failures() == []
+
+
 def clamped_gate(gate, up):
     """That of gpt-oss."""
     gate, up = gate.clamp(max=7), up.clamp(-7, 7)

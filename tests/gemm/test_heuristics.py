@@ -168,8 +168,8 @@ def test_a_plans_config_still_works_with_another_tile(arch):
 def test_adding_c_avoids_the_tiles_that_would_spill():
     shape = 8192, 28672, 4096
     c = torch.empty(shape[:2], dtype=torch.bfloat16, device="meta")
-    assert explain(HOPPER, *shape)._spec.accumulators > 176
-    assert explain(HOPPER, *shape, c=c)._spec.accumulators <= 176
+    assert explain(HOPPER, *shape)._spec.accumulators > 192
+    assert explain(HOPPER, *shape, c=c)._spec.accumulators <= 192
 
 
 def test_every_n_that_the_hardware_allows_is_accepted():
