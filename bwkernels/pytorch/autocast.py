@@ -12,12 +12,9 @@ from torch.nn import Parameter
 from bwkernels.pytorch.options import Addends
 from bwkernels.torch_private import einsum, is_dispatch_observed, is_intercepted
 
-# By a weight's id: the weight, which keeps that id unique, and its cast.
-_Kept = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
-
-class _Casts(dict[tuple[torch.dtype, bool], _Kept]):
-    """The casts of one autocast block, by their dtype and by whether gradients were enabled."""
+class _Casts(dict[tuple[int, torch.dtype, bool], tuple[torch.Tensor, torch.Tensor]]):
+    """The weights that were cast in one autocast block, each with its cast."""
 
 
 class _Thread(threading.local):
@@ -35,28 +32,26 @@ def cast(
     dtype = _autocast_dtype(plain) if isinstance(plain, torch.Tensor) else None
     if dtype is None:
         return a, b, addends
-    casts = None if is_dynamo_compiling() or not is_autocast_cache_enabled() else _thread.casts()
-    kept = casts and casts.get((dtype, is_grad_enabled()))
     if out_dtype is None:  # Whoever asks for a wider result does not want its addends rounded.
-        addends = tuple([_lowered(addend, dtype, kept) for addend in addends])
-    return _lowered(a, dtype, kept), _lowered(b, dtype, kept), addends
+        addends = tuple([_lowered(addend, dtype) for addend in addends])
+    return _lowered(a, dtype), _lowered(b, dtype), addends
 
 
 def _autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     # Meta tensors have no autocast of their own, and `precompile` must see the real call's dtypes.
-    if (tensor.is_cuda or tensor.is_meta) and torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
-    if (tensor.is_cpu or tensor.is_meta) and torch.is_autocast_enabled("cpu"):
-        return torch.get_autocast_dtype("cpu")
+    for kind, is_there in (("cuda", tensor.is_cuda), ("cpu", tensor.is_cpu)):
+        if (is_there or tensor.is_meta) and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
     return None
 
 
-def _lowered(tensor: Any, dtype: torch.dtype, kept: Any) -> Any:
-    if kept and (entry := kept.get(id(tensor))) is not None:
-        return entry[1]
+def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
+    is_parameter = type(tensor) is Parameter and not is_dynamo_compiling()
+    if is_parameter and (casts := _thread.casts()) and is_autocast_cache_enabled():  # noqa: SIM102
+        if (entry := casts.get((id(tensor), dtype, is_grad_enabled()))) is not None:
+            return entry[1]
     if not isinstance(tensor, torch.Tensor) or tensor.dtype in (dtype, torch.float64):
         return tensor
-    is_parameter = type(tensor) is Parameter and not is_dynamo_compiling()
     if is_parameter and tensor.dtype == torch.float32 and tensor.is_cuda:
         return _lowered_weight(tensor, dtype)
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
@@ -72,7 +67,7 @@ def _lowered_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if (casts := _thread.casts()) is None:
         casts = _new_casts(weight)
     lowered = weight.to(dtype)
-    casts.setdefault((dtype, is_grad_enabled()), {})[id(weight)] = weight, lowered
+    casts[id(weight), dtype, is_grad_enabled()] = weight, lowered  # That keeps the id unique.
     return lowered
 
 
