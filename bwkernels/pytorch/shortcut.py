@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from bwkernels.gemm import api
 from bwkernels.gemm.describe.request import Request
@@ -16,8 +17,8 @@ from bwkernels.gemm.launch import resizing
 from bwkernels.gemm.launch.call import Call
 from bwkernels.gemm.launch.memo import Prepared
 from bwkernels.gemm.spec.epilogue import NUMBERS
-from bwkernels.pytorch.watchers import PLAIN
-from bwkernels.torch_private import is_observed
+from bwkernels.pytorch.watchers import PLAIN, is_unwatched
+from bwkernels.torch_private import is_any_autocast_enabled, is_observed
 
 ONES = (1.0,) * len(NUMBERS)
 _REALS = (float, int)
@@ -84,3 +85,33 @@ def remember(
         tensors["b"] = tensors["b"] if b is None else b
         key = way, tensors["b"].shape, request.bias is None, request.out is None, is_grad_enabled()
         resizing.remember(key, tuple(tensors.values()), call if wrap is None else wrap(call))
+
+
+def is_plain_inference(x: Any) -> bool:
+    """Whether a module's call on `x` may be remembered whole, with all its launches.
+
+    Between two such calls a model runs so much other code that the CPU's caches are cold. Each
+    function on the way to the kernel then costs several microseconds.
+    """
+    return not (
+        is_dynamo_compiling()
+        or type(x) is not Tensor
+        or is_grad_enabled()
+        or is_any_autocast_enabled()
+        or is_observed()
+    )
+
+
+def repeat_whole(way: Hashable, tensors: Sequence[Any]) -> Tensor | None:
+    """The result of a plain inference, or None if it has to take the usual way."""
+    try:
+        launches: Any = resizing.recall(way, tensors)
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None  # The checks will say what is wrong.
+    return None if launches is None else launches(tensors)[0]
+
+
+def remember_whole(way: Hashable, tensors: Sequence[Tensor], launches: Any) -> None:
+    """Let `repeat_whole` find a plain inference that has just run, if it left any `launches`."""
+    if launches is not None and is_unwatched(*tensors):
+        resizing.remember(way, tensors, launches)

@@ -15,12 +15,13 @@ from torch.compiler import is_dynamo_compiling
 from bwkernels import torch_private
 from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.request import Request
-from bwkernels.pytorch import compiled
+from bwkernels.pytorch import compiled, shortcut
 from bwkernels.pytorch.conversion import fused, obstacles, quantized_shortcut
 from bwkernels.pytorch.conversion.kind import Converted, Outcome, StandIn
 from bwkernels.pytorch.conversion.layer import Layer, may_be_bypassed
 from bwkernels.pytorch.conversion.mlp_form import Form, form_of
 from bwkernels.pytorch.conversion.quantized_product import quantizing_mlp
+from bwkernels.pytorch.mlp.forward import Settings, Tensors, recalled
 from bwkernels.pytorch.mlp.functional import mlp
 from bwkernels.quant.quantize import quantize
 
@@ -85,7 +86,20 @@ def _fused_product(fusion: _Fusion, x: Tensor) -> Tensor:
         return y
     parameters = [each for layer in (*fusion.ups, down) for each in layer.weight_and_bias()]
     limits = down.use_2cta, down.batch_invariant, down.max_sms
-    return _product(form.activation, form.gate_is_last, x, parameters, *limits)
+    if form.gate_is_last or not shortcut.is_plain_inference(x):
+        return _product(form.activation, form.gate_is_last, x, parameters, *limits)
+    way, given = ["fused mlp", form.activation, *limits], [x]
+    for parameter in parameters:
+        way.append(parameter is None)
+        if parameter is not None:
+            given.append(parameter)
+    if (y := shortcut.repeat_whole((*way,), given)) is None:
+        y = _product(form.activation, False, x, parameters, *limits)
+        second = parameters[2:-2] or (None, None)
+        tensors = Tensors(x, *parameters[:2], *second, *parameters[-2:])
+        launches = recalled(tensors, Settings(form.activation, False, *limits), False)
+        shortcut.remember_whole((*way,), given, launches)
+    return y
 
 
 def _compiled_inference(module: nn.Module, fusion: _Fusion, x: Any) -> Tensor | None:

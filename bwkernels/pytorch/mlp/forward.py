@@ -120,17 +120,25 @@ def _outline(operand: Any) -> Hashable:
 def forward(tensors: Tensors, settings: Settings, keeps_sums: bool) -> Sequence[Tensor]:
     """The result of plain tensors, and if `keeps_sums`, what the activation received."""
     given = [tensor for tensor in tensors if tensor is not None]
-    absent = tensors.up_bias is None, tensors.second_up is None, tensors.second_bias is None
-    try:
-        key = shortcut.way_of("mlp", *settings), keeps_sums, absent, len(given)
-        run: Any = resizing.recall(key, given)
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        run = None  # The checks will say what is wrong.
+    run: Any = recalled(tensors, settings, keeps_sums)
     if run is None:
         run = _Launches(tensors, settings, keeps_sums)
         if run.can_repeat:
-            resizing.remember(key, given, run)
+            resizing.remember(_key(tensors, settings, keeps_sums), given, run)
     return run(given)
+
+
+def recalled(tensors: Tensors, settings: Settings, keeps_sums: bool) -> Any:
+    """The launches of an earlier `forward`, or None. They take those tensors that are there."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    try:
+        return resizing.recall(_key(tensors, settings, keeps_sums), given)
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None  # The checks will say what is wrong.
+
+
+def _key(tensors: Tensors, settings: Settings, keeps_sums: bool) -> Hashable:
+    return shortcut.way_of("mlp", *settings), keeps_sums, *[x is None for x in tensors]
 
 
 class _Launches:
@@ -162,7 +170,7 @@ class _Launches:
         if self._requests is not None:
             first, second = self._requests
             return api.gemm(*second._replace(a=api.gemm(*first))), *first.more_outs
-        sums = [tensors[0].new_empty(self._shape) for _ in range(self._sums)]
+        sums = [tensors[0].new_empty(self._shape) for _ in range(self._sums)] if self._sums else ()
         hidden = self._calls[0]((*tensors[: self._first_inputs], *sums), shortcut.ONES)
         return self._calls[1]((hidden, *tensors[self._first_inputs :]), shortcut.ONES), *sums
 

@@ -1,7 +1,7 @@
 """The forward pass of `moe`: the sort, two grouped products, and the sum of each token's rows."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from bwkernels.gemm.describe.operands import scales_sums
 from bwkernels.gemm.describe.request import Request, named_tensors
 from bwkernels.gemm.launch import memo
 from bwkernels.gemm.launch.call import Call
+from bwkernels.gemm.launch.memo import Prepared
 from bwkernels.pytorch import shortcut
 from bwkernels.pytorch.epilogue.product import program_of
 from bwkernels.pytorch.mlp.forward import Settings, naming, with_sums
@@ -46,25 +47,37 @@ def forward(layer: Layer, settings: Settings, keeps_sums: bool) -> Sequence[Tens
 
     The tokens have one dimension, and nothing watches the call.
     """
-    try:
-        named = named_tensors(**layer._asdict())
-        way = shortcut.way_of("moe", *settings), keeps_sums, *named, layer.x.shape
-        key = way, *[details_of(x)[2:] for x in layer[:3] if isinstance(x, QuantizedTensor)]
-        launches: Any = memo.recall(key, (*named.values(),))
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        launches = None  # The checks will say what is wrong.
+    launches: Any = recalled(layer, settings, keeps_sums)
     if launches is None:
         check(layer, settings, sums_of(settings))
         if any(map(is_lazy, layer)):
             return forward(Layer(*map(in_memory, layer)), settings, keeps_sums)
-        for name, tensor in named.items():
+        for name, tensor in named_tensors(**layer._asdict()).items():
             validation.check_storage(name, tensor)
         outputs, requests = planned(layer, settings, keeps_sums)
         if (target := target_of(layer)) is None or layer.is_empty:
             return [output.zero_() for output in outputs]
         launches = _Launches(target, layer, settings, *requests)
-        memo.remember(key, (*named.values(),), launches)
-    return launches(named)
+        memo.remember(_key(layer, settings, keeps_sums), layer.parts(), launches)
+    return launches(layer.parts())
+
+
+def recalled(layer: Layer, settings: Settings, keeps_sums: bool) -> Any:
+    """The launches of an earlier `forward`, or None. They take the layer's `parts`."""
+    try:
+        return memo.recall(_key(layer, settings, keeps_sums), layer.parts())
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None  # The checks will say what is wrong.
+
+
+def _key(layer: Layer, settings: Settings, keeps_sums: bool) -> Hashable:
+    return shortcut.way_of("moe", *settings), keeps_sums, layer.x.shape, *map(_kind_of, layer)
+
+
+def _kind_of(given: Any) -> Hashable:
+    if isinstance(given, QuantizedTensor):
+        return given.stored.tensor_scale is None, *details_of(given)[2:]
+    return given is None
 
 
 def planned(
@@ -118,19 +131,17 @@ def in_memory(tensor: Any) -> Any:
     return torch.empty_like(tensor).copy_(tensor.detach()) if is_lazy(tensor) else tensor
 
 
-class _Product:
-    """A prepared product. It reads only a weight's address, so that is not transposed again."""
+def _prepared(request: Request, role: _Role, known: list[str]) -> tuple[Prepared, Any]:
+    """A product's call, and what picks its tensors from those with the `known` names.
 
-    def __init__(self, request: Request, role: _Role) -> None:
-        tensors, ours = request.tensors(), role._asdict()
-        with role.naming():
-            call = api.call_for(request, tensors)
-        self._call = call.unchecked if isinstance(call, Call) else call
-        names = [name.partition(".") for name in tensors]
-        self._pick = operator.itemgetter(*(ours.get(x, x) + dot + part for x, dot, part in names))
-
-    def __call__(self, named: dict[str, Tensor]) -> Tensor:
-        return self._call(self._pick(named), shortcut.ONES)
+    It reads only a weight's address, so that is not transposed again.
+    """
+    tensors, ours = request.tensors(), role._asdict()
+    with role.naming():
+        call = api.call_for(request, tensors)
+    names = [name.partition(".") for name in tensors]
+    places = [known.index(ours.get(x, x) + dot + part) for x, dot, part in names]
+    return call.unchecked if isinstance(call, Call) else call, operator.itemgetter(*places)
 
 
 class _Launches:
@@ -139,17 +150,22 @@ class _Launches:
     def __init__(
         self, target: Target, layer: Layer, settings: Settings, first: Request, second: Request
     ) -> None:
-        self._first, self._second = _Product(first, _FIRST), _Product(second, _SECOND)
+        known = [*named_tensors(**layer._asdict()), "offs", "a_index", *first.outputs()]
+        self._first, self._for_first = _prepared(first, _FIRST, known)
+        known += named_tensors(hidden=second.a)
+        self._second, self._for_second = _prepared(second, _SECOND, known)
+        self._for_sort = operator.itemgetter(*map(known.index, ("top_k_index", "top_k_weights")))
+        self._is_hidden_quantized = first.out_format is not None
         index, max_sms = layer.top_k_index, settings.max_sms
-        self._sums = {name: target.allocator(x) for name, x in first.outputs().items()}
+        self._sums = [target.allocator(like) for like in first.outputs().values()]
         self._sort = kernels.Sort(target, index, layer.top_k_weights, layer.down.shape[0], max_sms)
         self._combine = kernels.Combine(target, layer.dtype, layer.x.shape, index.shape[1], max_sms)
 
-    def __call__(self, named: dict[str, Tensor]) -> Sequence[Tensor]:
-        routing = self._sort(named["top_k_index"], named["top_k_weights"])
-        named["offs"], named["a_index"] = routing.ends, routing.tokens
-        for name, allocate in self._sums.items():
-            named[name] = allocate(routing.ends)
-        rows = self._second(named | named_tensors(hidden=self._first(named)))
-        result = self._combine(rows, routing.rows, routing.weights)
-        return result, *routing, *[named[name] for name in self._sums]
+    def __call__(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        ends, tokens, weights, rows = self._sort(*self._for_sort(parts))
+        sums = [allocate(ends) for allocate in self._sums] if self._sums else ()
+        known = [*parts, ends, tokens, *sums]
+        hidden: Any = self._first(self._for_first(known), shortcut.ONES)
+        known += hidden.stored if self._is_hidden_quantized else (hidden,)
+        products = self._second(self._for_second(known), shortcut.ONES)
+        return self._combine(products, rows, weights), ends, tokens, weights, rows, *sums

@@ -56,6 +56,16 @@ class Layer(NamedTuple):
         """The tensors, with its elements in place of each quantized one."""
         return data_of(self.x), data_of(self.gate_up), data_of(self.down), *self[3:]
 
+    def parts(self) -> list[Any]:
+        """The tensors that are there, with all the stored ones in place of each quantized one."""
+        parts: list[Any] = []
+        for given in self:
+            if isinstance(given, QuantizedTensor):
+                parts += [part for part in given.stored if part is not None]
+            elif given is not None:
+                parts.append(given)
+        return parts
+
     def cast(self) -> "Layer":
         """Apply autocast. The routing weights stay as they are, since they meet float32 sums."""
         x, gate_up, biases = autocast.cast(self.x, self.gate_up, self[5:], None)

@@ -148,15 +148,26 @@ INPUTS = {Routed: 3, Stacked: 1, Sorted: 2}  # The arguments that each form's fo
 
 def tensors_of(module: nn.Module, form: Form) -> list[Any]:
     """Each matrix as (E, N, K), followed by its bias or None."""
-    tensors: list[Any] = []
+    return as_operands(stored_in(module, form), form)
+
+
+def stored_in(module: nn.Module, form: Form) -> list[Any]:
+    """Each matrix as the module holds it, followed by its bias or None."""
+    stored: list[Any] = []
     for name in form.matrices:
-        weight = getattr(module, name)
-        if isinstance(weight, QuantizedWeight):
-            tensors.append(weight.tensor())
-        else:
-            tensors.append(weight.mT if form.is_transposed else weight)
-        tensors.append(getattr(module, name + "_bias") if form.has_bias else None)
-    return tensors
+        stored += getattr(module, name), getattr(module, name + "_bias") if form.has_bias else None
+    return stored
+
+
+def as_operands(stored: list[Any], form: Form) -> list[Any]:
+    """Turn each matrix of `stored_in` into an operand of shape (E, N, K)."""
+    operands = stored.copy()
+    for place in range(0, len(stored), 2):
+        if isinstance(weight := stored[place], QuantizedWeight):
+            operands[place] = weight.tensor()
+        elif form.is_transposed:
+            operands[place] = weight.mT
+    return operands
 
 
 def _bare(function: Any) -> Callable[..., Any]:

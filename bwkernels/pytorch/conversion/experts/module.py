@@ -1,13 +1,14 @@
 """`Experts`, the class of a converted module of experts."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bwkernels.pytorch import shortcut
 from bwkernels.pytorch.conversion import classes, obstacles
 from bwkernels.pytorch.conversion.experts import forms, probe
 from bwkernels.pytorch.conversion.kind import Converted, Limits, StandIn
@@ -15,6 +16,9 @@ from bwkernels.pytorch.conversion.layer import autocast_dtype
 from bwkernels.pytorch.conversion.quantized_weight import QuantizedWeight
 from bwkernels.pytorch.epilogue.gated import Activation
 from bwkernels.pytorch.epilogue.product import resolve
+from bwkernels.pytorch.mlp.forward import Settings
+from bwkernels.pytorch.moe.forward import recalled
+from bwkernels.pytorch.moe.layer import Layer
 
 SETUP = "experts_of_bwkernels"
 
@@ -44,14 +48,33 @@ class Setup(NamedTuple):
         return self.form.activation(module)
 
     def run(self, module: nn.Module, inputs: Sequence[Any]) -> Tensor:
-        x, tensors, limits = inputs[0], forms.tensors_of(module, self.form), self.limits
+        form, activation, x = self.form, self.activation(module), inputs[0]
+        stored = forms.stored_in(module, form)
+        if type(form) is not forms.Routed or form.weighs_all or not shortcut.is_plain_inference(x):
+            return self._multiply(inputs, forms.as_operands(stored, form), activation)
+        function, _, interleaved = resolve(activation, (), x)
+        limits = self.limits
+        settings = function, interleaved, limits.use_2cta, limits.batch_invariant, limits.max_sms
+        formats, parts = _parts_of(inputs, stored)
+        way = "experts", form, settings, formats
+        if (y := shortcut.repeat_whole(way, parts)) is None:
+            up, up_bias, down, down_bias = operands = forms.as_operands(stored, form)
+            y = self._multiply(inputs, operands, activation)
+            layer = Layer(x, up, down, inputs[1], inputs[2], up_bias, down_bias)
+            shortcut.remember_whole(way, parts, recalled(layer, Settings(*settings), False))
+        return y
+
+    def _multiply(
+        self, inputs: Sequence[Any], tensors: list[Any], activation: Activation
+    ) -> Tensor:
+        x, limits = inputs[0], self.limits
         is_widened = x.dtype == torch.float32 and not isinstance(tensors[0], Tensor)
         if is_widened and autocast_dtype(x.device) is None:  # No MMA takes that beside 4 or 8 bits.
             inputs = x.bfloat16(), *inputs[1:]
         y = self.form.multiply(
             inputs,
             tensors,
-            self.activation(module),
+            activation,
             use_2cta=limits.use_2cta,
             batch_invariant=limits.batch_invariant,
             max_sms=limits.max_sms,
@@ -105,6 +128,22 @@ def restore(module: nn.Module) -> None:
     if isinstance(module, Experts):
         vars(module).pop(SETUP, None)
         classes.remove_overlay(module)
+
+
+def _parts_of(inputs: Sequence[Any], stored: list[Any]) -> tuple[Hashable, list[Any]]:
+    """What the guards on tensors cannot see, and the tensors in the order of `Layer.parts`."""
+    up, up_bias, down, down_bias = stored
+    formats: list[Any] = []
+    parts = [inputs[0]]
+    for given in (up, down, inputs[1], inputs[2], up_bias, down_bias):
+        if type(given) is QuantizedWeight:
+            formats.append(given.text)
+            parts += [part for part in given.parts() if part is not None]
+        else:
+            formats.append(given is None)
+            if given is not None:
+                parts.append(given)
+    return tuple(formats), parts
 
 
 def _on_meta(weight: Any, is_transposed: bool, is_local: bool) -> Tensor:
