@@ -98,7 +98,7 @@ def build_models(arguments: argparse.Namespace) -> Models:
         models[name] = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
         flags = {flag: flag in name for flag in ("fuse_loss", "fuse_norms")}
         report = bwkernels.convert(models[name], **flags)
-        if any(not each.endswith(".mlp.gate") for each in report.skipped):  # Routers are left.
+        if report.skipped:
             sys.exit(f"not all of the model was converted:\n{report}")
     return models
 

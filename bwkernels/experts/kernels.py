@@ -1,6 +1,6 @@
 """Launches the experts' small kernels. No size may be zero.
 
-The two that a forward pass needs are prepared once, for any tensors like the first ones.
+Those that a forward pass needs are prepared once, for any tensors like the first ones.
 """
 
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from bwkernels.experts.spec import (
     PairSumsSpec,
     SortSpec,
     Strip,
+    TopKSpec,
 )
 from bwkernels.gemm.describe.copies import address
 from bwkernels.gemm.spec.layout import ceil_div, round_up
@@ -48,6 +49,27 @@ class Routing(NamedTuple):
 
 def allocator(target: Target, dtype: torch.dtype, *shape: int) -> Allocator:
     return target.allocator(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+class TopK:
+    """Makes each token's weights, like `like`, and its index from its dense logits."""
+
+    def __init__(
+        self, target: Target, logits: Tensor, like: Tensor, over_all: bool, max_sms: int | None
+    ) -> None:
+        (tokens, top_k), experts = like.shape, logits.shape[1]
+        self._sizes = tokens, experts, top_k, _limit(target, max_sms)
+        self._weights = target.allocator(like)
+        self._index = allocator(target, torch.int64, tokens, top_k)
+        spec = TopKSpec(
+            target.device.arch, logits.dtype, like.dtype, ceil_div(experts, 32), over_all
+        )
+        self._launch = target.launcher(spec)
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        tensors = logits, self._weights(logits), self._index(logits)
+        self._launch((*map(_address, tensors), *self._sizes), tensors)
+        return tensors[1:]
 
 
 class Sort:

@@ -8,6 +8,8 @@ from bwkernels.gemm.spec.elements import name
 
 MAX_EXPERTS = 4096  # The sort keeps a counter for each warp and expert in shared memory.
 SORT_WARPS = 8
+# A warp holds the logits of so many experts in registers, and has a lane for each choice.
+MAX_ROUTED, MAX_TOP_K = 512, 32
 # The sort takes the routing weights' type at run time, as a place in this tuple.
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,6 +35,23 @@ class Strip:
 
     def __str__(self) -> str:
         return f"{name(self.dtype)}x{self.per_lane}"
+
+
+@dataclass(frozen=True)
+class TopKSpec:
+    """The kernel that chooses each token's experts."""
+
+    arch: str
+    dtype: torch.dtype  # Of the logits, which have 16 bits.
+    weight_dtype: torch.dtype
+    per_lane: int  # The logits that each lane holds.
+    over_all: bool  # Whether the softmax is over all the experts, and not only the chosen ones.
+
+    entry = "bwkernels.experts.device.top_k"
+
+    def __str__(self) -> str:
+        types = f"{name(self.dtype)}x{self.per_lane}_to_{name(self.weight_dtype)}"
+        return f"experts_top_k_{types}" + "_over_all" * self.over_all
 
 
 @dataclass(frozen=True)

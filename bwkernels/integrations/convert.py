@@ -8,6 +8,7 @@ from torch import nn
 
 from bwkernels.integrations import experts
 from bwkernels.pytorch.conversion import fused, mlp, norm
+from bwkernels.pytorch.conversion.experts.router import RouterKind
 from bwkernels.pytorch.conversion.kind import Fuser, Kind, Limits
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
 from bwkernels.pytorch.conversion.quantized_weight import held_by
@@ -31,11 +32,11 @@ def convert(
 ) -> Report:
     """Move a model's products onto our kernels, in place, and report what moved and what did not.
 
-    It takes linear layers, transformers' `Conv1D` and layers of experts, and fuses MLPs. The
-    modules stay the same objects, so parameters, tied weights, hooks, optimizers and `state_dict`
-    keys are untouched. A module whose product would not reach our kernels, or that would stop
-    working, is left to PyTorch, and the report says why. It may be called again, and the latest
-    call's arguments hold.
+    It takes linear layers, transformers' `Conv1D`, layers of experts and their routers, and fuses
+    MLPs. The modules stay the same objects, so parameters, tied weights, hooks, optimizers and
+    `state_dict` keys are untouched. A module whose product would not reach our kernels, or that
+    would stop working, is left to PyTorch, and the report says why. It may be called again, and
+    the latest call's arguments hold.
 
     Args:
         model: Any module, on a GPU, on the CPU or on the meta device.
@@ -84,7 +85,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
 
 def _kinds() -> list[Kind]:
     """A module goes to the first of these that recognises it."""
-    kinds: list[Kind] = [LayerKind(Linear), experts.SelectingKind()]
+    kinds: list[Kind] = [LayerKind(Linear), experts.SelectingKind(), RouterKind()]
     if "transformers.pytorch_utils" in sys.modules:  # Otherwise no model can hold its layers.
         from bwkernels.integrations import transformers
 

@@ -149,13 +149,14 @@ def test_the_name_is_registered_when_transformers_is_imported_later():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_convert_takes_all_but_the_routers(family):
+def test_convert_takes_all_but_some_routers(family):
     model = build(family)
     keys, parameters = list(model.state_dict()), list(model.parameters())
     for _ in range(2):
         report = bwkernels.convert(model)
         assert report.share > 0.95
         assert all(name.endswith((".gate", ".router")) for name in report.skipped)
+        assert bool(report.skipped) == (family in ("deepseek_v3", "llama4_text"))
     assert list(model.state_dict()) == keys
     assert all(x is y for x, y in zip(model.parameters(), parameters, strict=True))
     if family not in ("jetmoe", "llama4_text"):  # transformers does not dispatch theirs.
