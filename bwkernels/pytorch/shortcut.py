@@ -102,13 +102,13 @@ def is_plain_inference(x: Any) -> bool:
     )
 
 
-def repeat_whole(way: Hashable, tensors: Sequence[Any]) -> Tensor | None:
-    """The result of a plain inference, or None if it has to take the usual way."""
+def repeat_whole(way: Hashable, tensors: Sequence[Any]) -> Sequence[Tensor] | None:
+    """The results of a plain inference, or None if it has to take the usual way."""
     try:
         launches: Any = resizing.recall(way, tensors)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return None  # The checks will say what is wrong.
-    return None if launches is None else launches(tensors)[0]
+    return None if launches is None else launches(tensors)
 
 
 def remember_whole(way: Hashable, tensors: Sequence[Tensor], launches: Any) -> None:

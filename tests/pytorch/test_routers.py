@@ -52,9 +52,14 @@ CHANGES = {
     "softmax over tokens": ("shares", lambda m, _, s: s["logits"].float().softmax(0)),
     "second softmax": ("weights", lambda m, y, _: y.softmax(-1)),
     "detached": ("weights", lambda m, y, _: y.detach()),
-    "another order": ("results", lambda m, y, _: y[::-1]),
+    "another order": ("results", lambda m, y, _: (y[1], y[2], y[0])),
     "two results": ("results", lambda m, y, _: y[1:]),
 }
+
+
+class Reversed(Own):
+    def forward(self, x):
+        return super().forward(x)[::-1]
 
 
 def own(change=None, device="meta", dtype=torch.bfloat16, **sizes):
@@ -69,6 +74,10 @@ def kinds_launched(module, x):
     return [isinstance(spec, TopKSpec) for spec in launches(module, x)]
 
 
+def in_order(results):
+    return results[::-1] if results[0].dtype == torch.int64 else results
+
+
 @pytest.fixture
 def kernel_chooses(monkeypatch):
     """On the emulator too. The tests' logits have no ties."""
@@ -78,6 +87,8 @@ def kernel_chooses(monkeypatch):
 def router_of(family, device):
     if family == "own":
         return own(device=device)
+    if family == "reversed":
+        return Reversed().to(device, torch.bfloat16)
     sizes = {"num_experts" if family in ("qwen3_moe", "olmoe") else "num_local_experts": E}
     modules = build(family, "cpu", **sizes).named_modules()
     return next(x for name, x in modules if name.endswith((".gate", ".router"))).to(device)
@@ -85,7 +96,7 @@ def router_of(family, device):
 
 @hopper
 @pytest.mark.parametrize(
-    "family", ["own", "qwen3_moe", *map(wide, ("mixtral", "olmoe", "granitemoe", "gpt_oss"))]
+    "family", ["reversed", "qwen3_moe", *map(wide, ("mixtral", "olmoe", "granitemoe", "gpt_oss"))]
 )
 def test_results_and_two_derivatives_agree_with_the_stock_router(target, family, kernel_chooses):
     stock = router_of(family, target.device)
@@ -95,7 +106,7 @@ def test_results_and_two_derivatives_agree_with_the_stock_router(target, family,
     factors = torch.randn(6, 2).to(x)
 
     def results(router):
-        logits, weights, index = router(x)
+        logits, weights, index = in_order(router(x))
         loss = (weights * factors).sum() + logits.float().square().mean()
         first = torch.autograd.grad(loss, [x, *router.parameters()], create_graph=True)
         (second,) = torch.autograd.grad(first[0].square().sum(), x)
@@ -104,9 +115,12 @@ def test_results_and_two_derivatives_agree_with_the_stock_router(target, family,
     found, expected = results(ours), results(stock)
     assert [(y.dtype, y.shape) for y in found] == [(y.dtype, y.shape) for y in expected]
     with torch.no_grad():
-        inferred = ours(x)
+        inferred = [in_order(ours(x)) for _ in range(2)]  # The second is remembered whole.
     if not target.precompiling:
-        assert torch.equal(found[0], expected[0]) and torch.equal(inferred[1], found[2])
+        assert torch.equal(found[0], expected[0])
+        assert all(
+            torch.equal(y, each[i - 1]) for each in inferred for i, y in enumerate(found[:3])
+        )
         assert max(distance(a.detach(), b.detach()) for a, b in zip(found, expected)) < 0.03  # noqa: B905
 
 
@@ -122,7 +136,7 @@ def test_equal_logits_go_to_the_experts_of_the_stock_router(target):
     assert target.precompiling or torch.equal(found, expected)
 
 
-@pytest.mark.parametrize("family", ["own", "qwen3_moe", "mixtral", "granitemoe"])
+@pytest.mark.parametrize("family", ["own", "reversed", "qwen3_moe", "mixtral", "granitemoe"])
 def test_tokens_in_a_batch_keep_the_routers_own_shapes(family):
     stock = router_of(family, "meta")
     ours = copy.deepcopy(stock)

@@ -93,12 +93,12 @@ def _fused_product(fusion: _Fusion, x: Tensor) -> Tensor:
         way.append(parameter is None)
         if parameter is not None:
             given.append(parameter)
-    if (y := shortcut.repeat_whole((*way,), given)) is None:
-        y = _product(form.activation, False, x, parameters, *limits)
-        second = parameters[2:-2] or (None, None)
-        tensors = Tensors(x, *parameters[:2], *second, *parameters[-2:])
-        launches = recalled(tensors, Settings(form.activation, False, *limits), False)
-        shortcut.remember_whole((*way,), given, launches)
+    if results := shortcut.repeat_whole((*way,), given):
+        return results[0]
+    y = _product(form.activation, False, x, parameters, *limits)
+    tensors = Tensors(x, *parameters[:2], *(parameters[2:-2] or (None, None)), *parameters[-2:])
+    launches = recalled(tensors, Settings(form.activation, False, *limits), False)
+    shortcut.remember_whole((*way,), given, launches)
     return y
 
 

@@ -65,9 +65,13 @@ def composed(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     return weights.to(rule.weight_dtype(logits)), index
 
 
+def recalled(logits: Tensor, rule: Rule) -> Any:
+    """The launch of an earlier call on such logits, or None."""
+    return memo.recall((rule, logits.shape), (logits,))
+
+
 def _launched(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    key = "top_k", logits.shape, rule
-    launch: Any = memo.recall(key, (logits,))
+    launch: Any = recalled(logits, rule)
     if launch is None:
         results = _results_like(logits, *rule)
         validation.check_storage("logits", logits)
@@ -76,7 +80,7 @@ def _launched(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
         if (target := target_for(logits.device)) is None or len(logits) == 0:
             return results
         launch = kernels.TopK(target, logits, results[0], rule.over_all, rule.max_sms)
-        memo.remember(key, (logits,), launch)
+        memo.remember((rule, logits.shape), (logits,), launch)
     return launch(logits)
 
 

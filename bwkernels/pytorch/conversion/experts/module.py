@@ -57,11 +57,12 @@ class Setup(NamedTuple):
         settings = function, interleaved, limits.use_2cta, limits.batch_invariant, limits.max_sms
         formats, parts = _parts_of(inputs, stored)
         way = "experts", form, settings, formats
-        if (y := shortcut.repeat_whole(way, parts)) is None:
-            up, up_bias, down, down_bias = operands = forms.as_operands(stored, form)
-            y = self._multiply(inputs, operands, activation)
-            layer = Layer(x, up, down, inputs[1], inputs[2], up_bias, down_bias)
-            shortcut.remember_whole(way, parts, recalled(layer, Settings(*settings), False))
+        if results := shortcut.repeat_whole(way, parts):
+            return results[0]
+        up, up_bias, down, down_bias = operands = forms.as_operands(stored, form)
+        y = self._multiply(inputs, operands, activation)
+        layer = Layer(x, up, down, inputs[1], inputs[2], up_bias, down_bias)
+        shortcut.remember_whole(way, parts, recalled(layer, Settings(*settings), False))
         return y
 
     def _multiply(

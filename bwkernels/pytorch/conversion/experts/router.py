@@ -4,19 +4,22 @@ transformers spells that out in up to seven operators. In eager generation they 
 longer than all the experts do.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bwkernels.gemm import api
+from bwkernels.gemm.launch.call import Call
+from bwkernels.pytorch import shortcut
 from bwkernels.pytorch.conversion import classes, fused, obstacles
 from bwkernels.pytorch.conversion.bypass import names_in_forward
 from bwkernels.pytorch.conversion.experts.router_form import Fusion, fusion_of
 from bwkernels.pytorch.conversion.kind import Converted, Limits, Outcome, Site, StandIn
 from bwkernels.pytorch.functional import linear
-from bwkernels.pytorch.moe.top_k import Rule, top_k
+from bwkernels.pytorch.moe.top_k import Rule, recalled, top_k
 from bwkernels.torch_private import FakeTensor, is_any_autocast_enabled
 
 _WEIGHTS = Tensor, nn.Parameter, FakeTensor
@@ -33,18 +36,27 @@ class FusedRouter(fused.Fused, Converted):
         fusion = self.fusion_of_bwkernels
         if fusion is None or kwargs or len(args) != 1:
             return super().forward(*args, **kwargs)
-        x, weight, limits = args[0], self.weight, fusion.limits
+        x, weight, rule = args[0], self.weight, fusion.rule
+        tensors = (x, weight, self.bias) if fusion.has_bias else (x, weight)
+        is_plain = shortcut.is_plain_inference(x)
+        way = "router", rule, fusion.limits.use_2cta, fusion.limits.batch_invariant, len(tensors)
+        if is_plain and (results := shortcut.repeat_whole(way, tensors)) is not None:
+            return fusion.results(x, *results)
         if not _suits(x, weight, fusion):
             return super().forward(x)
+        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        limits = fusion.limits
         logits = linear(
-            x if x.dim() == 2 else x.reshape(-1, x.shape[-1]),
-            weight,
-            self.bias if fusion.has_bias else None,
+            rows,
+            *tensors[1:],
             use_2cta=limits.use_2cta,
             batch_invariant=limits.batch_invariant,
             max_sms=limits.max_sms,
         )
-        return fusion.results(x, logits, *top_k(logits, fusion.rule))
+        weights, index = top_k(logits, rule)
+        if is_plain and rows is x:
+            shortcut.remember_whole(way, tensors, _launches(tensors, logits, fusion))
+        return fusion.results(x, logits, weights, index)
 
     def stand_ins(self, dtype: torch.dtype | None) -> Iterator[StandIn]:
         if (fusion := self.fusion_of_bwkernels) and self.weight.dtype in obstacles.HALVES:
@@ -65,6 +77,22 @@ def _suits(x: Any, weight: Any, fusion: Fusion) -> bool:
         and (x.dim() == 2 or (x.dim() > 2 and fusion.flattens is not None))
         and x.shape[-1] == weight.shape[1]
     )
+
+
+def _launches(tensors: Sequence[Tensor], logits: Tensor, fusion: Fusion) -> Any:
+    """The two prepared calls that have just run, as one. It is None if they took a longer way."""
+    if (choose := recalled(logits, fusion.rule)) is None:
+        return None
+    bias = tensors[2] if fusion.has_bias else None
+    request = api.Request(tensors[0], tensors[1].t(), bias=bias, **vars(fusion.limits))
+    if not isinstance(multiply := api.call_for(request, request.tensors()), Call):
+        return None
+
+    def launch(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        logits = multiply(tensors, shortcut.ONES)  # It reads only the weight's address.
+        return logits, *choose(logits)
+
+    return launch
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Fusion(NamedTuple):
     rule: Rule
     has_bias: bool
     widens_logits: bool  # Whether it returns them in float32.
+    is_reversed: bool  # Whether it returns the index first and the logits last.
     limits: Limits
     settings: frozenset[str]
     # What becomes of an input with more than two dimensions. With None, the own forward takes it.
@@ -36,10 +37,10 @@ class Fusion(NamedTuple):
 
     def results(self, x: Tensor, logits: Tensor, weights: Tensor, index: Tensor) -> Any:
         """What the module returns, from the matrices that have a row for each token of `x`."""
-        results = logits.float() if self.widens_logits else logits, weights, index
-        if self.flattens or x.dim() == 2:
-            return results
-        return tuple(each.view(*x.shape[:-1], each.shape[1]) for each in results)
+        results: Any = (logits.float() if self.widens_logits else logits, weights, index)
+        if not self.flattens and x.dim() != 2:
+            results = tuple([each.view(*x.shape[:-1], each.shape[1]) for each in results])
+        return results[::-1] if self.is_reversed else results
 
 
 def fusion_of(module: Any, limits: Limits) -> Fusion | str:
@@ -61,9 +62,10 @@ def _fusion_in_mode(module: Any, limits: Limits, training: bool) -> Fusion | Non
     samples = [_Sample(trace.graph, module.weight.shape, dtype) for dtype in obstacles.HALVES]
     if (theirs := samples[0].flat.theirs) is None:
         return None
+    is_reversed, settings = theirs[0].dtype == torch.int64, fused.settings_of(module)
     for over_all, in_float32, widens in itertools.product(_FLAGS, repeat=3):
-        rule = Rule(theirs[2].shape[-1], over_all, in_float32, limits.max_sms)
-        fusion = Fusion(rule, has_bias, widens, limits, fused.settings_of(module))
+        rule = Rule(theirs[1].shape[-1], over_all, in_float32, limits.max_sms)
+        fusion = Fusion(rule, has_bias, widens, is_reversed, limits, settings)
         if all(sample.agrees(fusion, sample.flat) for sample in samples):
             wider = (fusion._replace(flattens=flattens) for flattens in _FLAGS)
             return next((x for x in wider if samples[0].agrees(x, samples[0].batched)), fusion)
