@@ -132,6 +132,15 @@ def test_the_tiles_of_a_choice_cover_its_problem_with_none_to_spare(arch):
         assert [parts.tiles_m, parts.tiles_n] == [math.ceil(size / tile) for size, tile in sides]
 
 
+@pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
+@pytest.mark.parametrize(("columns", "bands"), [(11, [11]), (18, [9, 9]), (26, [9, 9, 8])])
+def test_no_band_of_many_waves_is_left_narrow(arch, columns, bands):
+    tile = (128, 256, 64) if arch == HOPPER else (256, 256, 64)
+    config = GemmConfig(tile=tile, cluster=(2, 1), swap_ab=False, max_trim=0)
+    width = explain(arch, 65536, 256 * columns, 1024, config=config).config.swizzle
+    assert [min(width, columns - start) for start in range(0, columns, width)] == bands
+
+
 def test_run_time_fields_share_one_table():
     signature = Signature(torch.bfloat16, torch.bfloat16, torch.bfloat16)
     configs = GemmConfig(), GemmConfig(swizzle=3, raster="n"), GemmConfig(prefetch=1)

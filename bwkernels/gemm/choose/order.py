@@ -72,11 +72,16 @@ class Sharing:
 def for_l2(
     table: Table, row: int, problem: Extents, parts: Partition, raster: str | None
 ) -> Swizzle:
-    """Bands that run along the longer side, and are so wide that one wave covers a square."""
+    """Bands along the longer side, so wide that one wave covers about a square."""
     m, n = (problem.n, problem.m) if table.swap_ab[row] else (problem.m, problem.n)
     raster, flatness = raster or ("m" if m >= n else "n"), table.flatness.item(row)
     across = parts.clusters / flatness if raster == "m" else parts.clusters * flatness
-    return Swizzle(raster, max(1, round(math.sqrt(across))))
+    width = max(1, round(math.sqrt(across)))
+    if parts.tiles > parts.clusters:
+        # Each band reads all of one operand anew, which a narrow last one is not worth.
+        breadth = parts.tiles_n if raster == "m" else parts.tiles_m
+        width = math.ceil(breadth / max(1, round(breadth / width)))
+    return Swizzle(raster, width)
 
 
 def for_gpcs(
