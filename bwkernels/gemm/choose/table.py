@@ -88,9 +88,7 @@ class Table:
         self.swap_ab = column(lambda spec: spec.swap_ab)
         self._side_index = np.array([self.swap_ab, ~self.swap_ab], np.intp)
         self.is_ragged = columns(lambda spec, _: [spec.signature.ragged == x for x in "mn"]) > 0
-        # Groups vary in length, so on average the last tile of each is half empty. A kernel that
-        # narrows that tile still loads all of it, and is taken to save half of the waste.
-        self.padding = column(lambda spec: 0.25 if spec.narrowing_step else 0.5)
+        self.padding = column(lambda spec: spec.group_padding)
         self.has_mixed = bool(self.traits.is_mixed.any())
         narrower = [width for _, each in widths for width in (*each[1:], 0)]
         # If N fills no more than this share of a tile, the kernel's next width covers it too.

@@ -109,6 +109,11 @@ class Sm90Spec(KernelSpec):
         return self.signature.ragged == "m" and is_shared and self.split_k == 1
 
     @property
+    def group_padding(self) -> float:
+        # Resting spares half of the wasted MMAs but no load, and so about a quarter of the waste.
+        return 0.375 if self.rests else super().group_padding
+
+    @property
     def accumulators(self) -> int:
         return self.group_rows * self.tile[1] // 128
 

@@ -104,6 +104,15 @@ class Tiling(ABC):
         return 0
 
     @property
+    def group_padding(self) -> float:
+        """The share of a tile's time that each group wastes, on average.
+
+        Groups vary in length, so the last tile of each is half empty. A kernel that narrows that
+        tile still loads all of it, and is taken to save half of the waste.
+        """
+        return 0.25 if self.narrowing_step else 0.5
+
+    @property
     def cuts_between_lines(self) -> bool:
         """Whether each line of the result lies within one group."""
         types = self.signature
