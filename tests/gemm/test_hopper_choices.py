@@ -80,6 +80,15 @@ def test_the_choice_knows_the_cost_of_promoting_and_widening(a_dtype, sizes, til
     assert bwkernels.explain(a, w.t(), "sm_90a").config.tile == tile
 
 
+@pytest.mark.parametrize("is_last_sum", [False, True])
+def test_a_weights_gradient_in_float32_hides_its_stores_and_pads_no_hidden_size(is_last_sum):
+    slopes, x = (torch.empty(4096, n, dtype=BF16, device="meta") for n in (87040, 1024))
+    sums = torch.empty(87040, 1024, device="meta")
+    epilogue = {"c": sums} if is_last_sum else {"out": sums}
+    config = bwkernels.explain(slopes.t(), x, "sm_90a", **epilogue).config
+    assert config.pingpong and config.swap_ab and config.tile[:2] == (128, 192)
+
+
 @pytest.mark.needs_dsl
 @pytest.mark.parametrize(
     ("formats", "tile", "mmas", "waits"),

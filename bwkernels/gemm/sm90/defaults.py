@@ -67,7 +67,15 @@ _GROUPED = (
 def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     if signature.ragged == "k":  # No cluster pads a group here, and either operand may be gathered.
         return *_GROUPED, *(_dynamic(128, 192, 64, pingpong=True, swap_ab=x) for x in (False, True))
-    if signature.ragged and any(each.along == "mn" for each in signature.inputs):
+    reads_matrix = any(each.along == "mn" for each in signature.inputs)
+    if signature.ragged and reads_matrix:
         # The widest tile has no room to stream the two matrices that a gate's gradient reads.
         return *_GROUPED, _dynamic(128, 192, 64, cluster=_ALONE)
-    return _GROUPED if signature.ragged else _16_BIT
+    if signature.ragged:
+        return _GROUPED
+    is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
+    if is_weight_gradient and (reads_matrix or signature.out_dtype.itemsize > 2):
+        # Only ping-pong hides these stores, and its trimmed tiles would split B's lines in L2. So
+        # either side may take the 192 columns, which would waste a ninth of a hidden size of 1024.
+        return *_16_BIT, _dynamic(128, 192, 64, pingpong=True, swap_ab=True)
+    return _16_BIT
