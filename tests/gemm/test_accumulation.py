@@ -14,7 +14,7 @@ KERNELS = [
     wide(HOPPER, SWAPPED | {"tile": (64, 8, 32)}),
     wide(HOPPER, {"tile": (128, 64, 32), "stream_k": True}),
     wide(HOPPER, {"tile": (128, 40, 32), "pingpong": True, "scheduler": "dynamic"}),
-    wide(HOPPER, SWAPPED | {"tile": (128, 40, 32), "pingpong": True, "scheduler": "dynamic"}),
+    wide(HOPPER, {"tile": (128, 40, 32), "pingpong": True, "swap_ab": True}),
     wide(BLACKWELL, SWAPPED | {"tile": (128, 24, 32)}),
     wide(
         BLACKWELL,
