@@ -168,6 +168,18 @@ def test_hoppers_tile_for_a_large_c_does_not_spill(dtype):
     assert inspect(chosen.cubin).failures() == []
 
 
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("cluster", [(1, 2), wide((2, 1)), wide((1, 1))], ids=str)
+def test_hoppers_widest_grouped_tile_does_not_spill_with_a_bias(cluster):
+    a, recipes = torch.empty(4096, 2880, dtype=torch.bfloat16, device="meta"), []
+    offs, bias = a.new_empty(8, dtype=torch.int32), a.new_empty(8, 2880)
+    config = bwkernels.GemmConfig(tile=(128, 256, 64), cluster=cluster, scheduler="dynamic")
+    with on_meta(flagship("sm_90a"), recipes.append):
+        bwkernels.grouped_mm(a, a.new_empty(8, 2880, 2880), offs=offs, bias=bias, config=config)
+    (recipe,) = set(recipes)
+    assert inspect(cache.fetch(recipe).cubin).failures() == []
+
+
 def clamped_gate(gate, up):
     """That of gpt-oss."""
     gate, up = gate.clamp(max=7), up.clamp(-7, 7)

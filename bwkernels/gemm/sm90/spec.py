@@ -33,6 +33,7 @@ _STREAM_K_DELAY = 128  # In columns of sums. With scales, stream-K's loop was ti
 # Elements. A smaller tile waits for its loads, and cannot make up for a warpgroup's delay.
 _LEAST_STAGGERED = 128 * 128
 _MOST_HELD_IN_TWO_EPILOGUES = 200  # Registers, with the inputs.
+_MOST_HELD_IN_GROUPS = 196  # Registers, with the inputs. With 200, a grouped kernel spills four.
 _MOST_HELD_STAGGERED = 196  # Registers. The lead takes two more through the loop over K.
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -286,7 +287,9 @@ class Sm90Spec(KernelSpec):
     @property
     def fetches_early(self) -> bool:
         """Whether those are loaded ahead of the MMAs, which hide the wait as ping-pong does."""
-        fit = self.held_registers + self.fetched_registers <= _MAX_HELD[self.consumer_groups]
+        held = self.held_registers + self.fetched_registers
+        fit = held <= _MAX_HELD[self.consumer_groups]
+        fit &= held <= _MOST_HELD_IN_GROUPS or not self.signature.ragged
         # Streamed inputs make the epilogue too long for ping-pong to hide their first loads too.
         return fit and (bool(self.inputs_to_stream) or not self.pingpong)
 
