@@ -10,6 +10,8 @@ from bwkernels.torch_private import (
     is_function_mode_enabled,
     is_intercepted,
     is_observed,
+    is_transformed,
+    is_under_torch_func,
     modes_only_set_a_device,
 )
 
@@ -24,6 +26,11 @@ def is_unwatched(*tensors: Any) -> bool:
         if type(tensor) not in PLAIN:
             return False
     return not (is_observed() or is_intercepted())
+
+
+def is_under_any_transform() -> bool:
+    """Whether `torch.func` or forward mode is active. The compiler can ask only about the first."""
+    return is_under_torch_func() or (not is_dynamo_compiling() and is_transformed())
 
 
 def needs_grad(*tensors: Any) -> bool:

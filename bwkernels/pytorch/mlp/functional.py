@@ -26,7 +26,7 @@ from bwkernels.pytorch.mlp.forward import (
     hidden_format,
 )
 from bwkernels.pytorch.options import Maybe
-from bwkernels.pytorch.watchers import PLAIN, is_unwatched, needs_grad
+from bwkernels.pytorch.watchers import PLAIN, is_under_any_transform, is_unwatched, needs_grad
 
 _TRACED = (*PLAIN, torch_private.FakeTensor)
 _COUNT = len(Tensors._fields)
@@ -111,10 +111,7 @@ def _suits_the_operator(tensors: Tensors) -> bool:
     for tensor in tensors:
         if tensor is not None and type(tensor) not in _TRACED:
             return False
-    is_transformed = torch_private.is_under_torch_func() or (
-        not is_dynamo_compiling() and torch_private.is_transformed()
-    )
-    return not is_transformed and _has_fused_backward(tensors)
+    return not is_under_any_transform() and _has_fused_backward(tensors)
 
 
 def _as_two_layers(tensors: Tensors, settings: Settings, extras: tuple[Any, ...] = ()) -> Tensor:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from bwkernels import torch_private
 from bwkernels.experts import kernels
@@ -14,7 +13,7 @@ from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.operands import HALVES
 from bwkernels.gemm.launch import memo
 from bwkernels.pytorch.moe.forward import in_memory
-from bwkernels.pytorch.watchers import is_unwatched, needs_grad
+from bwkernels.pytorch.watchers import is_under_any_transform, is_unwatched, needs_grad
 from bwkernels.runtime.targets import target_for
 
 _library = torch.library.Library("bwkernels", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -43,10 +42,7 @@ def top_k(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
         return composed(logits, rule)
     if is_unwatched(logits):
         return _record(logits, rule) if needs_grad(logits) else _launched(logits, rule)
-    is_transformed = torch_private.is_under_torch_func() or (
-        not is_dynamo_compiling() and torch_private.is_transformed()
-    )
-    return composed(logits, rule) if is_transformed else _TOP_K(logits, *rule)
+    return composed(logits, rule) if is_under_any_transform() else _TOP_K(logits, *rule)
 
 
 def _breaks_ties_otherwise(logits: Tensor) -> bool:
