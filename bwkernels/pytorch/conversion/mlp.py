@@ -88,17 +88,19 @@ def _fused_product(fusion: _Fusion, x: Tensor) -> Tensor:
     limits = down.use_2cta, down.batch_invariant, down.max_sms
     if form.gate_is_last or not shortcut.is_plain_inference(x):
         return _product(form.activation, form.gate_is_last, x, parameters, *limits)
-    way, given = ["fused mlp", form.activation, *limits], [x]
-    for parameter in parameters:
-        way.append(parameter is None)
-        if parameter is not None:
-            given.append(parameter)
-    if results := shortcut.repeat_whole((*way,), given):
+    return _plain_inference(form.activation, x, parameters, limits)
+
+
+def _plain_inference(activation: str, x: Tensor, parameters: list[Any], limits: Any) -> Tensor:
+    """`_product` with the gate first, which is remembered whole."""
+    way = "fused mlp", activation, *limits, *[each is None for each in parameters]
+    given = [x, *[each for each in parameters if each is not None]]
+    if results := shortcut.repeat_whole(way, given):
         return results[0]
-    y = _product(form.activation, False, x, parameters, *limits)
+    y = _product(activation, False, x, parameters, *limits)
     tensors = Tensors(x, *parameters[:2], *(parameters[2:-2] or (None, None)), *parameters[-2:])
-    launches = recalled(tensors, Settings(form.activation, False, *limits), False)
-    shortcut.remember_whole((*way,), given, launches)
+    launches = recalled(tensors, Settings(activation, False, *limits), False)
+    shortcut.remember_whole(way, given, launches)
     return y
 
 
