@@ -145,13 +145,14 @@ class GatheredOperand:
         """Start to copy a warp's share of a stage."""
         layout, size = self.layout, self.layout.bits // 8
         ((exist, *addresses), start), (own, own_byte) = lines, self._place()
-        left = self.length - start - divide(own_byte, size)[0]
+        line, left = warp * self.share + own, self.length - start - divide(own_byte, size)[0]
         for number, (first, address) in enumerate(zip(self._firsts, addresses, strict=True)):
             wanted = first + self._firsts.step <= self.share or first + own < self.share
             for byte in range(0, layout.panels * layout.swizzle, TMA_CHUNK * self._line_lanes):
                 panel, within = divmod(byte, layout.swizzle)
-                target = swizzled(warp * self.share + own, own_byte + within, layout.swizzle)
-                offset = panel * layout.panel_bytes + first * layout.swizzle
+                target = swizzled(line + first % 8, own_byte + within, layout.swizzle)
+                # The swizzle repeats after eight lines, so the rest is a constant offset.
+                offset = panel * layout.panel_bytes + (first & -8) * layout.swizzle
                 is_absent = (exist & 1 << number == 0) | (left <= byte // size)
                 # If the last operand is true, the copy reads nothing and writes zeros.
                 text = f"cp.async.cg.shared.global [$0+{offset}], [$1+{byte}], 16, $2;"
@@ -162,9 +163,11 @@ class GatheredOperand:
         """The lanes that share a line. The fewer they are, the fewer addresses each needs.
 
         A copy holds on to its address's registers while it waits in a queue, which beside the MMAs
-        takes about 100 cycles. So each address has registers of its own, and a lane has few.
+        takes about 100 cycles. So each address has registers of its own, and a lane has few. Along
+        a ragged K they last only for one block, and it was timed quicker to copy whole lines of L2.
         """
-        return min(4 if self.share <= 64 else 2, self.layout.swizzle // TMA_CHUNK)
+        most = 8 if self.layout.ragged == "depth" and self.share <= 32 else 4
+        return min(most if self.share <= 64 else 2, self.layout.swizzle // TMA_CHUNK)
 
     @property
     def _firsts(self) -> range:
