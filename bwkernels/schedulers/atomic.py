@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx, select
-from bwkernels.schedulers.mailbox import NO_TILE, Mailbox, Reader, Sender
+from bwkernels.schedulers.mailbox import DEPTH, NO_TILE, Mailbox, Reader, Sender
 from bwkernels.schedulers.protocol import cluster_count
 
 
@@ -37,8 +37,9 @@ class AtomicScheduler:
         cluster_size: int = 1,
         *,
         on_demand: bool = False,
+        depth: int = DEPTH,
     ) -> "AtomicScheduler":
-        mailbox = Mailbox.allocate(smem, cluster_size, on_demand, async_proxy=False)
+        mailbox = Mailbox.allocate(smem, cluster_size, on_demand, async_proxy=False, depth=depth)
         return cls(mailbox, Int64(counter), Int32(tile_count))
 
     def init(self, reader_warps: Int32 | int) -> None:

@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx, select
-from bwkernels.schedulers.mailbox import NO_TILE, Mailbox, Reader
+from bwkernels.schedulers.mailbox import DEPTH, NO_TILE, Mailbox, Reader
 from bwkernels.schedulers.protocol import cluster_index
 
 
@@ -37,8 +37,10 @@ class ClcScheduler:
         *,
         on_demand: bool = False,
         mixed: bool = False,
+        depth: int = DEPTH,
     ) -> "ClcScheduler":
-        return cls(Mailbox.allocate(smem, cluster_size, on_demand, async_proxy=True, mixed=mixed))
+        options = smem, cluster_size, on_demand
+        return cls(Mailbox.allocate(*options, async_proxy=True, mixed=mixed, depth=depth))
 
     def init(self, reader_warps: Int32 | int) -> None:
         self.mailbox.init(reader_warps)

@@ -18,7 +18,7 @@ from bwkernels.dsl import Registers, ptx
 MESSAGE_BYTES = 16
 NO_TILE = -1
 # With two slots, the loads can start on a tile while the epilogue is still one tile behind.
-_DEPTH = 2
+DEPTH = 2
 
 # Turns a message's two halves into a tile index or NO_TILE, given the cluster's size.
 Decoder = Callable[[Sequence[Int64], int], Int32]
@@ -45,10 +45,11 @@ class Mailbox:
         *,
         async_proxy: bool,
         mixed: bool = False,
+        depth: int = DEPTH,
     ) -> "Mailbox":
-        messages = smem.allocate_array(Int64, 2 * _DEPTH, byte_alignment=MESSAGE_BYTES)
+        messages = smem.allocate_array(Int64, 2 * depth, byte_alignment=MESSAGE_BYTES)
         demand = smem.allocate_array(Int64, 1, byte_alignment=8)
-        ring = sync.Ring.allocate(smem, _DEPTH, name="tiles")
+        ring = sync.Ring.allocate(smem, depth, name="tiles")
         return cls(ring, messages, demand, cluster_size, on_demand, async_proxy, mixed)
 
     def init(self, reader_warps: Int32 | int) -> None:

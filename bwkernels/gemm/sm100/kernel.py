@@ -100,7 +100,11 @@ def _allocate(plan: Plan) -> tuple[Shared, sync.Ring, sync.Ring | None, cute.Poi
     def scheduler() -> Scheduler:
         if spec.dynamic:
             return ClcScheduler.allocate(
-                smem, spec.dealt_size, on_demand=True, mixed=spec.mixed_clusters
+                smem,
+                spec.dealt_size,
+                on_demand=True,
+                mixed=spec.mixed_clusters,
+                depth=spec.tile_slots,
             )
         return StaticScheduler(plan.grid.units, spec.cluster_size)
 

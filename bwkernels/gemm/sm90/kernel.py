@@ -55,7 +55,12 @@ def _allocate(plan: Plan) -> tuple[Shared, cute.Pointer | None]:
         if not spec.dynamic:
             return StaticScheduler(plan.grid.units, spec.cluster_size)
         return AtomicScheduler.allocate(
-            smem, plan.counters, plan.grid.units, spec.cluster_size, on_demand=True
+            smem,
+            plan.counters,
+            plan.grid.units,
+            spec.cluster_size,
+            on_demand=True,
+            depth=spec.tile_slots,
         )
 
     shared = Shared.allocate(smem, plan, scheduler)

@@ -19,6 +19,7 @@ SHARED_CAPACITY = 227 * 1024
 _MAX_STAGING_BUFFERS = 4
 _MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
 _MAX_TRIMMED_STAGES = 16
+_TILE_SLOT_BYTES = 32  # A message and two barriers.
 
 
 class Budget(Pieces):
@@ -42,7 +43,15 @@ class Budget(Pieces):
     @property
     def bookkeeping_bytes(self) -> int:
         """Every barrier and message but the operand ring's."""
-        return 192
+        return 128 + _TILE_SLOT_BYTES * self.tile_slots
+
+    @property
+    def tile_slots(self) -> int:
+        """The length of a dynamic scheduler's ring, which limits how many tiles ahead loads run.
+
+        Along a ragged K a tile may have a single block, and gather warps look one tile further.
+        """
+        return 4 if self.signature.ragged == "k" else 2
 
     @cached_property
     def sum_scales(self) -> Tables | None:
