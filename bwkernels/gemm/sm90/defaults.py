@@ -66,7 +66,10 @@ _GROUPED = (
 
 def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     if signature.ragged == "k":  # No cluster pads a group here, and either operand may be gathered.
-        return *_GROUPED, *(_dynamic(128, 192, 64, pingpong=True, swap_ab=x) for x in (False, True))
+        wide = [_dynamic(128, 192, 64, pingpong=True, swap_ab=x) for x in (False, True)]
+        # This one gathers as little of b as a swapped tile, whose short lines are slower to store.
+        tall = _dynamic(192, 128, 64, cluster=_ROW_PAIR, pingpong=True)
+        return *_GROUPED, *wide, *[tall] * (signature.gathered == "b")
     reads_matrix = any(each.along == "mn" for each in signature.inputs)
     if signature.ragged and reads_matrix:
         # The widest tile has no room to stream the two matrices that a gate's gradient reads.

@@ -18,7 +18,7 @@ _LAST_RESORT = 1e9
 _LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of a stored byte.
 # These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
 # It costs more if its lines change with every block, as they do along a ragged K.
-_GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 7 / 3
+_GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 5 / 3
 # An epilogue is straight-line code. If it outgrows the instruction cache, every tile fetches it
 # anew, which was timed to hold the tensor cores as long as storing so many bytes an instruction.
 _CACHED_INSTRUCTIONS, _UNCACHED_INSTRUCTION_COST = 8192, 160
