@@ -18,6 +18,7 @@ from bwkernels.experts.spec import (
     PairSumsSpec,
     SortSpec,
     Strip,
+    TopKGradientSpec,
     TopKSpec,
 )
 from bwkernels.gemm.describe.copies import address
@@ -132,6 +133,18 @@ class Combine:
             (source, rows, weights, out),
         )
         return out
+
+
+def top_k_gradient(
+    target: Target, logits: Tensor, index: Tensor, grad: Tensor, over_all: bool, max_sms: int | None
+) -> Tensor:
+    """The gradient of the logits of `TopK`, from that of its weights. All tensors are dense."""
+    (tokens, experts), tensors = logits.shape, (logits, grad, index, torch.empty_like(logits))
+    types = logits.dtype, grad.dtype
+    spec = TopKGradientSpec(target.device.arch, *types, ceil_div(experts, 32), over_all)
+    sizes = tokens, experts, index.shape[1], _limit(target, max_sms)
+    target.launcher(spec)((*map(_address, tensors), *sizes), tensors)
+    return tensors[-1]
 
 
 def expert_sums(

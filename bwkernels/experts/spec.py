@@ -55,6 +55,16 @@ class TopKSpec:
 
 
 @dataclass(frozen=True)
+class TopKGradientSpec(TopKSpec):
+    """The kernel that makes the gradient of its logits."""
+
+    entry = "bwkernels.experts.device.top_k_gradient"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}_gradient"
+
+
+@dataclass(frozen=True)
 class SortSpec:
     """The kernel that sorts the pairs by expert."""
 

@@ -67,19 +67,42 @@ def test_any_number_of_tokens_with_any_strides_on_any_number_of_sms(target):
     check(target, logits[:0], 8, False, False)
 
 
-@hopper
-@pytest.mark.parametrize("case", [(128, 8, torch.bfloat16, False), (60, 4, torch.float16, True)])
-def test_the_gradient_is_that_of_the_softmax(target, case):
+@pytest.mark.parametrize(
+    "case",
+    [
+        (128, 8, torch.bfloat16, False),
+        (60, 4, torch.float16, True),
+        wide((32, 32, torch.float16, False)),
+        wide((512, 10, torch.bfloat16, True)),
+    ],
+)
+@pytest.mark.parametrize("create_graph", [False, True])  # The kernel, and PyTorch's operators.
+def test_the_gradient_is_that_of_the_softmax(target, case, create_graph):
     experts, k, dtype, over_all = case
-    logits, grad = torch.randn(5, experts).to(dtype), torch.randn(5, k).to(dtype)
+    # Both are transposed, and there are more tokens than one SM has warps.
+    logits, grad = torch.randn(experts, 37).to(dtype).t(), torch.randn(k, 37).to(dtype).t()
+    logits[0], logits[1, 1:], logits[2, -1], grad[3, 0] = 0, -math.inf, math.nan, math.inf
     ours, exact = target.put(logits).requires_grad_(), logits.double().requires_grad_()
-    weights, index = top_k(ours, k, over_all, over_all, None)
-    (found,) = torch.autograd.grad(weights, ours, target.put(grad).to(weights.dtype))
+    weights, index = top_k(ours, k, over_all, over_all, 1)
+    upstream = target.put(grad).to(weights.dtype)
+    (found,) = torch.autograd.grad(weights, ours, upstream, create_graph=create_graph)
     (expected,) = torch.autograd.grad(by_torch(exact, k, over_all)[0], exact, grad.double())
     assert not index.requires_grad
     if not target.precompiling:
-        error = torch.finfo(dtype).eps
-        torch.testing.assert_close(found.cpu().double(), expected, rtol=error, atol=1e-6)
+        error, found = torch.finfo(dtype).eps, found.detach().cpu().double()
+        torch.testing.assert_close(found, expected, rtol=error, atol=1e-6, equal_nan=True)
+
+
+@hopper
+def test_the_gradient_takes_no_tokens_and_a_batch_of_gradients(target):
+    logits = target.put(torch.randn(3, 128).bfloat16()).requires_grad_()
+    (empty,) = torch.autograd.grad(top_k(logits[:0], 8, False, False, None)[0].sum(), logits)
+    target.check_equal(empty, torch.zeros_like(logits, device="cpu"))
+    weights, grads = top_k(logits, 8, False, False, None)[0], torch.randn(2, 3, 8).to(logits)
+    each = [torch.autograd.grad(weights, logits, grad, retain_graph=True)[0] for grad in grads]
+    (batch,) = torch.autograd.grad(weights, logits, grads, is_grads_batched=True)
+    if not target.precompiling:
+        torch.testing.assert_close(batch, torch.stack(each))
 
 
 @pytest.mark.parametrize(
@@ -104,5 +127,6 @@ def test_bad_arguments_are_refused(shape, dtype, k, error, message):
 def test_the_logits_stay_in_registers(arch, experts):
     specs, logits = [], torch.empty(8, experts, dtype=torch.bfloat16, device="meta")
     with on_meta(flagship(arch), specs.append):
-        top_k(logits, 8, experts > 128, False, None)
-    assert [inspect(cache.fetch(spec).cubin).failures() for spec in specs] == [[]]
+        weights, _ = top_k(logits.requires_grad_(), 8, experts > 128, False, None)
+        weights.backward(torch.empty_like(weights))
+    assert [inspect(cache.fetch(spec).cubin).failures() for spec in specs] == [[], []]

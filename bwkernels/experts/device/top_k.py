@@ -5,7 +5,7 @@ A warp serves one token, and holds all its logits in registers. Lane j ends up w
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -34,7 +34,7 @@ class Job:
     top_k: Int32
 
 
-def _logit(spec: TopKSpec, job: Job, token: Int32, expert: Int32) -> Float32:
+def load_logit(spec: TopKSpec, job: Job, token: Int32, expert: Int32) -> Float32:
     address = job.logits + (Int64(token) * job.experts + expert) * spec.dtype.itemsize
     (bits,) = ptx("ld.global.b16 $0, [$1];", address, updates=[Int16(0)], when=expert < job.experts)
     return to_float(spec.dtype, bits)
@@ -57,14 +57,24 @@ def _largest_below(keys: list[Int32], bound: Int32) -> Int32:
     return ptx("redux.sync.max.s32 $0, $1, -1;", own, returns=[Int32])[0]
 
 
-def _weight(spec: TopKSpec, job: Job, logits: list[Float32], own: Float32) -> Float32:
-    """The softmax of this lane's choice, whose logit is `own`. Lane 0 has the largest."""
-    lane, top = Int32(cute.arch.lane_idx()), Float32(cute.arch.shuffle_sync(own, 0))
-    terms = [(own, lane < job.top_k)]
-    if spec.over_all:
-        terms = [(logit, 32 * i + lane < job.experts) for i, logit in enumerate(logits)]
-    total = reduce(add, [select(counts, exp(x - top), 0.0, Float32) for x, counts in terms])
-    return instruction("div.rn", exp(own - top), across_lanes(add, total, 32))
+class Shares(NamedTuple):
+    """A token's softmax."""
+
+    top: Float32
+    total: Float32
+
+    @classmethod
+    def of(cls, spec: TopKSpec, job: Job, logits: list[Float32], own: Float32) -> "Shares":
+        """`own` is the logit of this lane's choice. Lane 0 has the largest."""
+        lane, top = Int32(cute.arch.lane_idx()), Float32(cute.arch.shuffle_sync(own, 0))
+        terms = [(own, lane < job.top_k)]
+        if spec.over_all:
+            terms = [(logit, 32 * i + lane < job.experts) for i, logit in enumerate(logits)]
+        total = reduce(add, [select(counts, exp(x - top), 0.0, Float32) for x, counts in terms])
+        return cls(top, across_lanes(add, total, 32))
+
+    def at(self, logit: Float32) -> Float32:
+        return instruction("div.rn", exp(logit - self.top), self.total)
 
 
 @kernel
@@ -73,14 +83,15 @@ def bwkernels_experts_top_k(spec: Constexpr[TopKSpec], job: Job) -> None:
     experts = [32 * i + lane for i in range(spec.per_lane)]
     common.follow_previous_kernel()
     for token in cutlass.range(first, job.tokens, warps, unroll=1):
-        logits = [_logit(spec, job, token, expert) for expert in experts]
+        logits = [load_logit(spec, job, token, expert) for expert in experts]
         pairs = zip(logits, experts, strict=True)
         keys = [select(e < job.experts, _key(logit, e), _BELOW_ALL) for logit, e in pairs]
         last, choice = Int32(_ABOVE_ALL), Int32(0)
         for slot in cutlass.range(job.top_k, unroll=1):
             last = _largest_below(keys, last)
             choice = select(lane == slot, ~last & _EXPERT_BITS, choice)
-        weight = _weight(spec, job, logits, _logit(spec, job, token, choice))
+        own = load_logit(spec, job, token, choice)
+        weight = Shares.of(spec, job, logits, own).at(own)
         place, is_chosen = Int64(token) * job.top_k + lane, lane < job.top_k
         address = job.weights + place * spec.weight_dtype.itemsize
         memory.store_one(spec.weight_dtype, address, weight, is_chosen)

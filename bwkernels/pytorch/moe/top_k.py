@@ -100,20 +100,33 @@ def _results_like(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _save(ctx: Any, logits: Tensor, index: Tensor, rule: Rule) -> None:
     ctx.save_for_backward(logits, index)
     ctx.mark_non_differentiable(index)
-    ctx.over_all = rule.over_all
+    ctx.rule = rule
 
 
 def _gradient(ctx: Any, grad: Tensor) -> Tensor:
+    """In one launch, unless autograd, a compiler or a transform has to see the operators."""
+    (logits, index), rule = ctx.saved_tensors, ctx.rule
+    tensors = logits, index, grad
+    is_seen = needs_grad(*tensors) or not is_unwatched(*tensors) or is_under_any_transform()
+    if is_seen or torch_private.is_legacy_batched(grad) or len(grad) == 0:
+        return _composed_gradient(*tensors, rule.over_all)
+    if (target := target_for(grad.device)) is None:
+        return torch.empty_like(logits)
+    logits, index, grad = (in_memory(tensor).contiguous() for tensor in tensors)
+    validation.check_storage("the weights' gradient", grad)
+    return kernels.top_k_gradient(target, logits, index, grad, rule.over_all, rule.max_sms)
+
+
+def _composed_gradient(logits: Tensor, index: Tensor, grad: Tensor, over_all: bool) -> Tensor:
     """That of a softmax. It starts again from the logits, since the weights may be rounded."""
-    logits, index = ctx.saved_tensors
     grad = grad.float()
-    if ctx.over_all:
+    if over_all:
         shares = logits.softmax(-1, dtype=torch.float32)
         grad = torch.zeros_like(shares).scatter(-1, index, grad)
     else:
         shares = logits.gather(-1, index).softmax(-1, dtype=torch.float32)
     slopes = (shares * (grad - (shares * grad).sum(-1, keepdim=True))).to(logits.dtype)
-    return slopes if ctx.over_all else torch.zeros_like(logits).scatter(-1, index, slopes)
+    return slopes if over_all else torch.zeros_like(logits).scatter(-1, index, slopes)
 
 
 class _TopK(torch.autograd.Function):
