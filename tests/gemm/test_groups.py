@@ -235,6 +235,18 @@ def test_an_operand_is_gathered(target, ragged, name, kernel):
         check(target, a, b, ends, gathered=name, config=config(target, kernel))
 
 
+@pytest.mark.parametrize(
+    ("stages", "scheduler"), [(2, "dynamic"), wide(3, "static"), wide(5, "dynamic")]
+)
+def test_the_index_runs_ahead_through_tiles_of_any_length(target, stages, scheduler):
+    """A cluster takes tiles of a single block in a row, and of odd and even numbers of them."""
+    ends = list(itertools.accumulate([16 * 7, 0, 1, 0, 16, 3, 16 * 2, 16 * 4 + 1, 0, 16 * 6, 17]))
+    a, b = grouped_operands("k", ends[-1] + 8, ends, "tn", 72, 16)
+    rows, limit = (64, 2) if target.arch == HOPPER else (128, None)  # Launch control has no limit.
+    kernel = GemmConfig(tile=(rows, 16, 16), cluster=(2, 1), stages=stages, scheduler=scheduler)
+    check(target, a, b, ends, gathered="a", config=kernel, max_sms=limit)
+
+
 @pytest.mark.wide
 def test_a_wide_gathered_tile_with_an_activation(target):
     """On Blackwell, an idle warp joins the gather warps so that they can give up registers."""
