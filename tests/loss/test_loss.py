@@ -58,6 +58,15 @@ def test_large_logits_whose_spans_have_different_references(target, spread):
     check_as_close_as_stock(target, (x, weight, None, indices))
 
 
+@hopper
+@pytest.mark.parametrize("highest", [slice(8192, None), wide(slice(64)), wide(slice(4096, 4160))])
+def test_the_highest_reference_may_come_in_any_step_of_a_long_row(target, highest):
+    """A warp merges 128 spans in each step. The lower spans are close enough to count."""
+    x, weight, bias, indices = inputs(tokens=4, vocabulary=8260, spread=0.1, bias=True)
+    bias[:], bias[highest] = 42, 46  # References change at 44.
+    check_as_close_as_stock(target, (x, weight, bias, indices), slack=2)
+
+
 @pytest.mark.wide
 def test_a_bias_may_rule_out_whole_spans(target):
     x, weight, bias, indices = inputs(bias=True)

@@ -10,7 +10,8 @@ A warp takes one row. It merges the spans' entries in a fixed order, which gives
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import cutlass
 import torch
@@ -59,29 +60,47 @@ class Row:
         return self.logits + Int64(column) * self.softmax.dtype.itemsize
 
 
-@jit
-def _merged(row: Row) -> tuple[Float32, Float32, Float32]:
-    """The row's reference, the sum of `exp(logit - reference)`, and the sum of its logits."""
-    top, total, plain = Float32(LOWEST), Float32(0), Float32(0)
-    for first in cutlass.range(0, row.spans, 32 * _IN_FLIGHT):
-        for_top = [row.entry(span)[0] for span in row.own_places(first)]
-        for i in cutlass.range_constexpr(_IN_FLIGHT):
-            top = maximum(top, for_top[i])
-    top = across_lanes(maximum, top, 32)
-    for first in cutlass.range(0, row.spans, 32 * _IN_FLIGHT):
-        spans = row.own_places(first)
-        entries = [row.entry(span) for span in spans]
-        for i in cutlass.range_constexpr(_IN_FLIGHT):
-            exists = spans[i] < row.spans
-            total += select(exists, entries[i][1] * exp(entries[i][0] - top), 0.0, Float32)
-            plain += select(exists, entries[i][-1], 0.0, Float32)
-    return top, across_lanes(add, total, 32), across_lanes(add, plain, 32)
+class Merged(NamedTuple):
+    """What the entries of some spans come to."""
+
+    top: Float32  # Their highest reference,
+    bottom: Float32  # and their lowest.
+    total: Float32  # The sum of `exp(logit - top)`.
+    plain: Float32  # The sum of the logits, if the entries have it.
 
 
 @jit
-def _align_exponentials(row: Row, top: Float32) -> None:
+def _merged(row: Row) -> Merged:
+    """It reads each entry once, since a chunk's records can be larger than L2."""
+    top, bottom, total, plain = Float32(LOWEST), Float32(-LOWEST), Float32(0), Float32(0)
+    for first in cutlass.range(0, row.spans, 32 * _IN_FLIGHT):
+        top, bottom, total, plain = _with_spans(row, Merged(top, bottom, total, plain), first)
+    highest = across_lanes(maximum, top, 32)
+    total = across_lanes(add, total * exp(top - highest), 32)
+    return Merged(highest, across_lanes(_minimum, bottom, 32), total, across_lanes(add, plain, 32))
+
+
+def _with_spans(row: Row, earlier: Merged, first: Int32) -> Merged:
+    spans = row.own_places(first)
+    entries = [row.entry(span) for span in spans]
+    references = [entry[0] for entry in entries]
+    top = reduce(maximum, references, earlier.top)
+    total, plain = earlier.total * exp(earlier.top - top), earlier.plain
+    for span, entry in zip(spans, entries, strict=True):
+        total += select(span < row.spans, entry[1] * exp(entry[0] - top), 0.0, Float32)
+        plain += select(span < row.spans, entry[-1], 0.0, Float32)
+    return Merged(top, reduce(_minimum, references, earlier.bottom), total, plain)
+
+
+def _minimum(first: Float32, second: Float32) -> Float32:
+    return instruction("min", first, second)
+
+
+@jit
+def _align_exponentials(row: Row, merged: Merged) -> None:
     """Bring the spans that have a lower reference to the row's. Most rows have none."""
-    for first in cutlass.range(0, row.spans, 32 * _IN_FLIGHT):
+    top = merged.top
+    for first in cutlass.range(0, select(merged.bottom == top, 0, row.spans), 32 * _IN_FLIGHT):
         spans = row.own_places(first)
         references = [row.entry(span)[0] for span in spans]
         for i in cutlass.range_constexpr(_IN_FLIGHT):
@@ -96,16 +115,14 @@ def _scale_span(row: Row, span: Int32, factor: Float32) -> None:
         memory.store_vector(dtype, address, [x * factor for x in memory.widened(dtype, words)])
 
 
-def _finish_exponentials(
-    row: Row, top: Float32, total: Float32, target: Int32, own: Float32
-) -> Float32:
+def _finish_exponentials(row: Row, merged: Merged, target: Int32, own: Float32) -> Float32:
     """Return the factor that makes the row `softmax - one_hot`. `own` is the target's term."""
-    _align_exponentials(row, top)
+    _align_exponentials(row, merged)
     sync.sync_warp()  # Another lane may just have written the target's element.
-    exact, writes = own - total, (row.lane == 0) & (target >= 0)
+    exact, writes = own - merged.total, (row.lane == 0) & (target >= 0)
     rounded = memory.store_one(row.softmax.dtype, row.element(target), exact, writes)
     # The target's is the largest element, so the factor makes up for its rounding.
-    return select(rounded == 0.0, 1.0, exact / rounded, Float32) / total
+    return select(rounded == 0.0, 1.0, exact / rounded, Float32) / merged.total
 
 
 @jit
@@ -155,7 +172,8 @@ def _finish_row(
     """Without a `weight_address`, it makes only the loss."""
     (target,) = ptx("ld.global.s32 $0, [$1];", row.record, returns=[Int32])
     picked = select(target >= 0, memory.load_floats(row.record + 4, 1)[0], -math.inf, Float32)
-    top, total, plain = _merged(row)
+    merged = _merged(row)
+    top, _, total, plain = merged
     own = exp(picked - top)
     loss, share = _loss(total, own, picked - top), smoothing / Float32(columns)
     if cutlass.const_expr(row.softmax.smooths):
@@ -166,7 +184,7 @@ def _finish_row(
     if weight_address != 0:
         (weight,) = memory.load_floats(weight_address, 1)
         if cutlass.const_expr(row.softmax.stores_exponentials):
-            factor = weight * _finish_exponentials(row, top, total, target, own)
+            factor = weight * _finish_exponentials(row, merged, target, own)
             memory.store_one(torch.float32, weight_address, factor, row.lane == 0)
         else:
             _rewrite_differences(row, top, weight / total, weight * share)
