@@ -14,7 +14,7 @@ from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import ceil_div
 from bwkernels.schedulers import Tiles
 
-_INDEX_REGISTERS = 2  # For one batch of blocks. With two stages, a batch of four would deadlock.
+_INDEX_REGISTERS = 2  # For one batch of blocks, which must fit the shortest ring.
 
 
 def gather_warps(plan: Plan, shared: Shared, warp: Int32) -> None:
