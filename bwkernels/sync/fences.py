@@ -27,7 +27,8 @@ def fence_mbarrier_init() -> None:
 def fence_acquire_shared() -> None:
     """After a relaxed wait, acquire what the signalling threads released in shared memory.
 
-    It covers the whole cluster, and assembles to a NOP.
+    It covers the whole cluster. It assembles to a NOP that waits for what the warp has under way,
+    such as loads and committed copies.
     """
     ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
 
