@@ -35,6 +35,7 @@ class GatheredOperand:
 
     layout: Constexpr[TileLayout]
     warps: Constexpr[int]
+    prefers_whole_lines: Constexpr[bool]  # Whether a copy should take 128 bytes of each line.
     map: TensorMap | None  # Only where TMA gathers.
     address: Int64
     line_bytes: Uint32  # From one line of the tensor to the next.
@@ -60,9 +61,9 @@ class GatheredOperand:
             tensor_map = tensor_map.with_lines(Int32(1))
         source = tensor.address, Uint32(stride * (layout.bits // 8)), Int32(length)
         indices = Int32(sizes.source_lines), index.address, 4 * index.strides.k
-        return cls(
-            layout, spec.gather_warps, tensor_map, *source, *indices, Int64(layout.row_bytes)
-        )
+        # Along a ragged K that was timed to help ping-pong, but to cost other long tiles 3%.
+        form = layout, spec.gather_warps, spec.pingpong and layout.ragged == "depth"
+        return cls(*form, tensor_map, *source, *indices, Int64(layout.row_bytes))
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
@@ -163,10 +164,9 @@ class GatheredOperand:
         """The lanes that share a line. The fewer they are, the fewer addresses each needs.
 
         A copy holds on to its address's registers while it waits in a queue, which beside the MMAs
-        takes about 100 cycles. So each address has registers of its own, and a lane has few. Along
-        a ragged K they last only for one block, and it was timed quicker to copy whole lines of L2.
+        takes about 100 cycles. So each address has registers of its own, and a lane has few.
         """
-        most = 8 if self.layout.ragged == "depth" and self.share <= 32 else 4
+        most = 8 if self.prefers_whole_lines and self.share <= 32 else 4
         return min(most if self.share <= 64 else 2, self.layout.swizzle // TMA_CHUNK)
 
     @property
