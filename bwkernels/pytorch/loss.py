@@ -13,7 +13,7 @@ from bwkernels.loss import chunks, sums
 from bwkernels.loss.chunks import Gradients, Settings
 from bwkernels.pytorch import autocast, loss_checks
 from bwkernels.pytorch.options import Maybe
-from bwkernels.pytorch.watchers import PLAIN, needs_grad
+from bwkernels.pytorch.watchers import is_unrecorded, needs_grad
 
 _NONE_WANTED = (False, False, False)
 _FLOAT16_WEIGHT = 2.0**14  # It lifts small probabilities above float16's subnormal range.
@@ -164,19 +164,11 @@ def _scaled(
     for gradient, dtype in zip(gradients, dtypes, strict=True):
         if dtype is None:
             results.append(None)
-        elif _may_launch(gradient, factor):
+        elif is_unrecorded(gradient, factor):
             results.append(sums.scaled(gradient, factor, dtype, may_overwrite=may_overwrite))
         else:
             results.append((gradient.float() * factor).to(dtype))
     return results
-
-
-def _may_launch(gradient: Tensor, factor: Tensor) -> bool:
-    """Whether nothing records the operators. The profiler should see our kernel, though."""
-    if is_compiling() or type(gradient) not in PLAIN or type(factor) not in PLAIN:
-        return False
-    is_traced = torch_private.is_intercepted() or torch_private.is_dispatch_observed()
-    return not (is_traced or torch_private.is_legacy_batched(factor))
 
 
 def _refuse_a_graph() -> None:

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from bwkernels.torch_private import (
+    is_dispatch_observed,
     is_function_mode_enabled,
     is_intercepted,
+    is_legacy_batched,
     is_observed,
     is_transformed,
     is_under_torch_func,
@@ -26,6 +28,16 @@ def is_unwatched(*tensors: Any) -> bool:
         if type(tensor) not in PLAIN:
             return False
     return not (is_observed() or is_intercepted())
+
+
+def is_unrecorded(*tensors: Any) -> bool:
+    """Whether a kernel that has no operator may stand in for PyTorch's in a backward pass.
+
+    The profiler is no obstacle, since it should see the kernels that run without it.
+    """
+    if is_compiling() or not PLAIN.issuperset(map(type, tensors)) or is_transformed():
+        return False
+    return not (is_intercepted() or is_dispatch_observed() or any(map(is_legacy_batched, tensors)))
 
 
 def is_under_any_transform() -> bool:

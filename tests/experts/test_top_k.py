@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from bwkernels.machine_code import inspect
 from bwkernels.runtime import cache
@@ -94,15 +95,21 @@ def test_the_gradient_is_that_of_the_softmax(target, case, create_graph):
 
 
 @hopper
-def test_the_gradient_takes_no_tokens_and_a_batch_of_gradients(target):
+def test_the_gradient_takes_no_tokens_a_batch_of_gradients_and_a_tangent(target):
     logits = target.put(torch.randn(3, 128).bfloat16()).requires_grad_()
     (empty,) = torch.autograd.grad(top_k(logits[:0], 8, False, False, None)[0].sum(), logits)
     target.check_equal(empty, torch.zeros_like(logits, device="cpu"))
     weights, grads = top_k(logits, 8, False, False, None)[0], torch.randn(2, 3, 8).to(logits)
     each = [torch.autograd.grad(weights, logits, grad, retain_graph=True)[0] for grad in grads]
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(grads[0].clone(), grads[1].clone())
+        both = forward_ad.unpack_dual(
+            *torch.autograd.grad(weights, logits, dual, retain_graph=True)
+        )
     (batch,) = torch.autograd.grad(weights, logits, grads, is_grads_batched=True)
     if not target.precompiling:
         torch.testing.assert_close(batch, torch.stack(each))
+        torch.testing.assert_close(list(both), each)  # It is linear in the weights' gradient.
 
 
 @pytest.mark.parametrize(

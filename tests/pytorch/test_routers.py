@@ -1,5 +1,6 @@
 """`convert` on the routers of mixtures of experts."""
 
+import contextlib
 import copy
 import pickle
 
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import bwkernels
-from bwkernels.experts.spec import TopKSpec
+from bwkernels.experts.spec import TopKGradientSpec, TopKSpec
 from bwkernels.pytorch.moe import top_k
 from bwkernels.pytorch.warm_up import needed_kernels
 from bwkernels.runtime.device import flagship
+from bwkernels.runtime.targets import on_meta
 from tests.pytorch.test_experts_in_models import build, distance
 from tests.pytorch.test_fused_modules import launches
 from tests.support import HOPPER, wide
@@ -172,6 +174,16 @@ def test_it_is_pickled_skipped_and_never_quantized():
     assert kinds_launched(pickle.loads(pickle.dumps(model)), rows(3)) == [False, True]
     bwkernels.convert(model, skip="0")
     assert type(model[0]) is Own
+
+
+@pytest.mark.parametrize("watcher", [contextlib.nullcontext, torch.profiler.profile])
+def test_the_gradient_is_a_launch_that_warm_up_covers_and_the_profiler_sees(watcher):
+    bwkernels.convert(router := own())
+    specs = []
+    with on_meta(flagship(HOPPER), specs.append), watcher():
+        router(rows(5))[1].sum().backward()
+    assert sum(isinstance(spec, TopKGradientSpec) for spec in specs) == 1
+    assert set(specs) <= needed_kernels(router, 8, True, flagship(HOPPER))
 
 
 def test_warm_up_covers_it_under_autocast_too():

@@ -13,7 +13,12 @@ from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.operands import HALVES
 from bwkernels.gemm.launch import memo
 from bwkernels.pytorch.moe.forward import in_memory
-from bwkernels.pytorch.watchers import is_under_any_transform, is_unwatched, needs_grad
+from bwkernels.pytorch.watchers import (
+    is_under_any_transform,
+    is_unrecorded,
+    is_unwatched,
+    needs_grad,
+)
 from bwkernels.runtime.targets import target_for
 
 _library = torch.library.Library("bwkernels", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -107,8 +112,7 @@ def _gradient(ctx: Any, grad: Tensor) -> Tensor:
     """In one launch, unless autograd, a compiler or a transform has to see the operators."""
     (logits, index), rule = ctx.saved_tensors, ctx.rule
     tensors = logits, index, grad
-    is_seen = needs_grad(*tensors) or not is_unwatched(*tensors) or is_under_any_transform()
-    if is_seen or torch_private.is_legacy_batched(grad) or len(grad) == 0:
+    if needs_grad(*tensors) or not is_unrecorded(*tensors) or len(grad) == 0:
         return _composed_gradient(*tensors, rule.over_all)
     if (target := target_for(grad.device)) is None:
         return torch.empty_like(logits)
