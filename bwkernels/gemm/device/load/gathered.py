@@ -61,7 +61,7 @@ class GatheredOperand:
             tensor_map = tensor_map.with_lines(Int32(1))
         source = tensor.address, Uint32(stride * (layout.bits // 8)), Int32(length)
         indices = Int32(sizes.source_lines), index.address, 4 * index.strides.k
-        # Along a ragged K that was timed to help ping-pong, but to cost other long tiles 3%.
+        # Along a ragged K that was timed to help ping-pong, but to cost other tiles up to 4%.
         form = layout, spec.gather_warps, spec.pingpong and layout.ragged == "depth"
         return cls(*form, tensor_map, *source, *indices, Int64(layout.row_bytes))
 
