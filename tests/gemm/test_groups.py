@@ -248,6 +248,14 @@ def test_the_index_runs_ahead_through_tiles_of_any_length(target, stages, schedu
 
 
 @pytest.mark.wide
+def test_the_longer_ring_of_tiles_takes_no_stage_away(target):
+    """With masks and a split K, these stages leave shared memory less than 64 bytes to spare."""
+    a, b = grouped_operands("k", 104, [40, 99], "nn", 24, 16)
+    shape = {"tile": (64, 104, 16), "cluster": (1, 1), "split_k": 3}
+    check(target, a, b, [40, 99], config=GemmConfig(**shape, stages=33, scheduler="dynamic"))
+
+
+@pytest.mark.wide
 def test_a_wide_gathered_tile_with_an_activation(target):
     """On Blackwell, an idle warp joins the gather warps so that they can give up registers."""
     (a, b), ends = operands(150, 264, 72, batch=(2,)), [21, 150]

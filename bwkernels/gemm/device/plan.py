@@ -140,11 +140,11 @@ class Shared:
         inputs = None if reserved is None else InputBuffers.allocate(smem, spec, reserved)
         operands = sync.Ring.allocate(smem, spec.ring_slots, name="operands")
         operands = operands.shortened(stages) if spec.max_trim else operands
-        loads = operands
+        loads, tiles = operands, scheduler()
         if spec.mask_warps:
             landed = smem.allocate_array(Int64, spec.stages, byte_alignment=8)
             loads = replace(operands, full=landed, name="loads")
-        rings = operands, loads, scheduler(), sum_scales
+        rings = operands, loads, tiles, sum_scales
         return cls(a, b, scales, records, staging, inputs, inbox, *rings)
 
     def init(self, spec: KernelSpec, slot_releases: Int32 | int, tile_readers: Int32 | int) -> None:

@@ -19,7 +19,6 @@ SHARED_CAPACITY = 227 * 1024
 _MAX_STAGING_BUFFERS = 4
 _MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
 _MAX_TRIMMED_STAGES = 16
-_TILE_SLOT_BYTES = 32  # A message and two barriers.
 
 
 class Budget(Pieces):
@@ -42,8 +41,8 @@ class Budget(Pieces):
 
     @property
     def bookkeeping_bytes(self) -> int:
-        """Every barrier and message but the operand ring's."""
-        return 128 + _TILE_SLOT_BYTES * self.tile_slots
+        """Every barrier and message but the operand ring's. It has room for four `tile_slots`."""
+        return 192
 
     @property
     def tile_slots(self) -> int:
