@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cutlass import Float32, Int16, Int32, Int64, cute
 
 from bwkernels import sync
@@ -67,6 +68,12 @@ def load_word(array: Int64, index: Int32, otherwise: Any, when: Any) -> Any:
     return ptx("ld.global.b32 $0, [$1];", address, updates=[otherwise], when=when)[0]
 
 
+def load_element(dtype: torch.dtype, address: Int64, when: Any) -> Any:
+    """Its bits, which `to_float` takes. They are zero unless `when` holds."""
+    bits, kind = (16, Int16) if dtype.itemsize == 2 else (32, Float32)
+    return ptx(f"ld.global.b{bits} $0, [$1];", address, updates=[kind(0)], when=when)[0]
+
+
 def store_word(array: Int64, index: Any, value: Any, when: Any) -> None:
     ptx("st.global.b32 [$0], $1;", array + Int64(index) * 4, value, when=when)
 
@@ -100,8 +107,7 @@ def _load_part(strip: Strip, address: Int64, when: Any) -> list[Any]:
     """Zeros unless `when` holds."""
     if strip.is_aligned:
         return memory.load_vector(address, when)
-    bits, kind = (16, Int16) if strip.dtype.itemsize == 2 else (32, Float32)
-    return ptx(f"ld.global.b{bits} $0, [$1];", address, updates=[kind(0)], when=when)
+    return [load_element(strip.dtype, address, when)]
 
 
 def _widened(strip: Strip, words: list[Any]) -> list[Float32]:

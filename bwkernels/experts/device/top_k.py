@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int16, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels.dsl import jit, kernel, ptx, select
@@ -36,8 +36,7 @@ class Job:
 
 def load_logit(spec: TopKSpec, job: Job, token: Int32, expert: Int32) -> Float32:
     address = job.logits + (Int64(token) * job.experts + expert) * spec.dtype.itemsize
-    (bits,) = ptx("ld.global.b16 $0, [$1];", address, updates=[Int16(0)], when=expert < job.experts)
-    return to_float(spec.dtype, bits)
+    return to_float(spec.dtype, common.load_element(spec.dtype, address, expert < job.experts))
 
 
 def _key(logit: Float32, expert: Int32) -> Int32:

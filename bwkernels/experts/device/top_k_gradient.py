@@ -7,10 +7,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int16, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from bwkernels.dsl import Registers, jit, kernel, ptx, select
+from bwkernels.dsl import Registers, jit, kernel, select
 from bwkernels.experts.device import common
 from bwkernels.experts.device.top_k import Job, Shares, load_logit
 from bwkernels.experts.spec import TopKGradientSpec
@@ -24,8 +24,7 @@ def _own_choice(spec: TopKGradientSpec, job: Job, token: Int32) -> tuple[Int32, 
     lane, size = Int32(cute.arch.lane_idx()), spec.weight_dtype.itemsize
     place, exists = Int64(token) * job.top_k + lane, lane < job.top_k
     choice = common.load_word(job.index + 8 * place, Int32(0), Int32(0), exists)  # The low word.
-    text, zero = f"ld.global.b{8 * size} $0, [$1];", Int16(0) if size == 2 else Float32(0)
-    (bits,) = ptx(text, job.weights + size * place, updates=[zero], when=exists)
+    bits = common.load_element(spec.weight_dtype, job.weights + size * place, exists)
     return choice, to_float(spec.weight_dtype, bits)
 
 
@@ -38,9 +37,10 @@ def _finish_token(spec: Constexpr[TopKGradientSpec], job: Job, out: Int64, token
     choice, grad = _own_choice(spec, job, token)
     own = load_logit(spec, job, token, choice)
     shares = Shares.of(spec, job, logits, own)
-    mean = across_lanes(add, select(lane < job.top_k, shares.at(own) * grad, 0.0, Float32), 32)
+    weight = shares.at(own)
+    mean = across_lanes(add, select(lane < job.top_k, weight * grad, 0.0, Float32), 32)
     others = [shares.at(logit) * -mean if spec.over_all else 0.0 for logit in logits]
-    slopes, own_slope = Registers.holding(*others, kind=Float32), shares.at(own) * (grad - mean)
+    slopes, own_slope = Registers.holding(*others, kind=Float32), weight * (grad - mean)
     for slot in cutlass.range(job.top_k, unroll=1):
         chosen, slope = (cute.arch.shuffle_sync(value, slot) for value in (choice, own_slope))
         pairs = zip(experts, slopes.get(), strict=True)
