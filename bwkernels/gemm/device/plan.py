@@ -140,6 +140,7 @@ class Shared:
         inputs = None if reserved is None else InputBuffers.allocate(smem, spec, reserved)
         operands = sync.Ring.allocate(smem, spec.ring_slots, name="operands")
         operands = operands.shortened(stages) if spec.max_trim else operands
+        # The scheduler's messages come first: the budget has no bytes to align them after `landed`.
         loads, tiles = operands, scheduler()
         if spec.mask_warps:
             landed = smem.allocate_array(Int64, spec.stages, byte_alignment=8)
