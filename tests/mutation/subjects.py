@@ -1,5 +1,6 @@
 """The kernels that get mutated, each with a small problem that takes every ring round again."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,6 +95,14 @@ def masked(m, n, k):
     return a, b, torch.stack(parts).to(a.dtype), {"offs": torch.tensor([21, k - 3])}
 
 
+def gathered_along_k(m, n, k):
+    """A long group, one of a single block and an empty one, as in the gradient of experts."""
+    (a, b), index, ends = operands(m, n, k, "tn"), torch.randperm(k), [k - 12, k - 3, k - 3]
+    parts = [exact_product(a[:, index[i:j]], b[i:j]) for i, j in itertools.pairwise([0, *ends])]
+    arguments = {"offs": torch.tensor(ends), "a_index": index.int()}
+    return a, b, torch.stack(parts).to(a.dtype), arguments
+
+
 class Mutable:
     """A kernel that can run with other PTX. A subclass has `_emulate` and `_computes_rightly`."""
 
@@ -135,7 +144,8 @@ class Subject(Mutable):
 
     @property
     def operand_types(self):
-        like = {gathered: bf16, masked: bf16, with_aligned_c: bf16, grouped_fp8_blocks: fp8_blocks}
+        like = dict.fromkeys((gathered, gathered_along_k, masked, with_aligned_c), bf16)
+        like[grouped_fp8_blocks] = fp8_blocks
         return like.get(self.inputs, self.inputs).__name__
 
     @cached_property
@@ -199,6 +209,9 @@ SUBJECTS = {
     "gathered": subject(
         BLACKWELL, (48, 32, 48), 2, (128, 16, 16), (2, 1), inputs=gathered, **_PAIR, **_DYNAMIC
     ),
+    "gathered along K": subject(
+        BLACKWELL, (64, 32, 96), 1, (64, 16, 16), inputs=gathered_along_k, **_DYNAMIC
+    ),
     "masked": subject(BLACKWELL, (128, 32, 64), 4, (128, 16, 16), (2, 2), inputs=masked, **_PAIR),
     "rubin": subject(
         RUBIN, (32, 192, 128), 4, (64, 16, 32), (1, 2), split_k=2, **_WEIGHTS, **_DYNAMIC
@@ -216,6 +229,9 @@ SUBJECTS = {
     ),
     "hopper gathered": subject(
         HOPPER, (112, 32, 48), 2, (64, 16, 16), (2, 1), inputs=gathered, pingpong=True, **_DYNAMIC
+    ),
+    "hopper gathered along K": subject(
+        HOPPER, (64, 32, 96), 1, (64, 16, 16), inputs=gathered_along_k, **_DYNAMIC
     ),
     "hopper masked": subject(HOPPER, (128, 16, 64), 2, (64, 16, 16), (2, 1), inputs=masked),
     "stream-K": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), **_STREAM_K),
