@@ -16,6 +16,7 @@ from bwkernels.gemm.spec.pieces import Pieces
 from bwkernels.gemm.spec.sum_scales import STEP_K, Tables
 
 SHARED_CAPACITY = 227 * 1024
+SHARED_CAPACITY_OF_TWO = 113 * 1024  # Each, since the GPU keeps a kilobyte for every CTA.
 _MAX_STAGING_BUFFERS = 4
 _MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
 _MAX_TRIMMED_STAGES = 16

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
-from bwkernels.gemm.spec.budget import SHARED_CAPACITY, Budget
+from bwkernels.gemm.spec.budget import SHARED_CAPACITY, SHARED_CAPACITY_OF_TWO, Budget
 from bwkernels.gemm.spec.elements import Element, name
 from bwkernels.gemm.spec.epilogue import NUMBERS, output_name
 from bwkernels.gemm.spec.layout import (
@@ -32,6 +32,8 @@ __all__ = ["MAX_CLUSTER_SIZE", "MMA_K_BYTES", "SHARED_CAPACITY", "KernelSpec", "
 
 MAX_CLUSTER_SIZE = 8
 _SCALED_FP8_WORK = 1.4
+# With no more than these, half of an SM's registers, and of its tensor memory, is ample.
+_MOST_SHARING_COLUMNS, _MOST_SHARING_WARPS = 32, 7
 
 _Spec = TypeVar("_Spec", bound="KernelSpec")
 
@@ -91,8 +93,23 @@ class KernelSpec(Budget):
 
     @property
     @abstractmethod
+    def warps(self) -> int:
+        """All those of one CTA."""
+
+    @property
+    @abstractmethod
     def register_split(self) -> tuple[int, int] | None:
         """The registers of an epilogue thread and of any other, unless all have as many."""
+
+    @cached_property
+    def ctas_per_sm(self) -> int:
+        """Two CTAs for few rows share an SM if they fit. docs/kernel.md says why that pays."""
+        # Decoding the weight would make an SM that has two CTAs slower than one that has one.
+        only_reads = self.swap_ab and not self.signature.converts
+        is_light = self.tile[1] <= _MOST_SHARING_COLUMNS and self.warps <= _MOST_SHARING_WARPS
+        # Stream-K's CTAs wait for each other, so it must be sure that all of them run.
+        fits = self.shared_bytes <= SHARED_CAPACITY_OF_TWO and not self.stream_k
+        return 2 if only_reads and is_light and fits else 1
 
     def lead(self, width: int, *, is_one_wave: bool) -> int:
         """The K blocks by which one warpgroup finishes a tile of this width before the next."""

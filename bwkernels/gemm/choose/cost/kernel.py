@@ -55,6 +55,7 @@ class Traits(NamedTuple):
     split_k: Any
     storing_groups: Any
     cluster_size: Any
+    ctas_per_sm: Any
     draws_tiles: Any
     spills: Any
 
@@ -116,6 +117,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         split_k=spec.split_k,
         storing_groups=1 if spec.pingpong else spec.epilogue_warps // 4,
         cluster_size=spec.cluster_size,
+        ctas_per_sm=spec.ctas_per_sm,
         draws_tiles=spec.draws_tiles,
         spills=spec.spills,
     )
