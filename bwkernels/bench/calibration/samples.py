@@ -12,7 +12,7 @@ from bwkernels.bench.variants import Variant
 from bwkernels.gemm.choose.candidates import Demands, kernels_for
 from bwkernels.gemm.choose.cost.figures import Figures, figures_of
 from bwkernels.gemm.choose.cost.kernel import Traits, priced
-from bwkernels.gemm.choose.cost.model import Load, microseconds
+from bwkernels.gemm.choose.cost.model import Load, block_of, ends_of, microseconds
 from bwkernels.gemm.choose.order import Order
 from bwkernels.gemm.choose.ranking import Ranker
 from bwkernels.gemm.choose.table import Column, Extents, Table
@@ -42,7 +42,8 @@ class Samples:
         """The model's time for each sample: by default, for the way in which it was timed."""
         chained = self.chained if chained is None else chained
         costs = priced(self._traits, figures)
-        return self._launch.choose(microseconds(figures, costs, self._load, self._order, chained))
+        known = block_of(figures, costs, self._load.real_rows), ends_of(figures, costs, chained)
+        return self._launch.choose(microseconds(figures, costs, self._load, self._order, *known))
 
     def regrets(self, predicted: Column) -> Column:
         """For each trial, the share by which the config predicted best is slower than the best."""
@@ -74,7 +75,7 @@ def _workloads(
         rows = {key: row for row, key in enumerate(used)}
         kernels = [(kernels_for(Demands(card.arch, signature, x))[0], trim) for x, trim in rows]
         table = Table([(kernel, [kernel.spec.tile[1] - trim]) for kernel, trim in kernels])
-        ranker = Ranker(table, card, figures_of(card.arch))
+        ranker = Ranker(table, card, figures_of(card.arch), gpc_order=True)
         for trial, problem in group:
             picks = [rows[entrant[:2]] for entrant in trial.microseconds]
             _, load, order = ranker.workload(Extents.of(problem))

@@ -21,7 +21,7 @@ class Order(NamedTuple):
     """In each order, the share of a GPC's loads of A, and of B, that are distinct."""
 
     for_l2: Column
-    for_gpcs: Any  # It is None if that order was ruled out.
+    for_gpcs: Any  # It is infinite for a row that cannot take that order, and None if none can.
 
 
 class Swizzle(NamedTuple):
@@ -32,25 +32,27 @@ class Swizzle(NamedTuple):
 class Sharing:
     """Works out the `Order` of each problem, for the rows of one table on one GPU."""
 
-    def __init__(self, table: Table, device: Device, gpc_rows: Column) -> None:
-        """Only `gpc_rows` are ever ordered by GPC."""
-        self._flatness = table.flatness
+    def __init__(self, table: Table, device: Device, most_tiles: Column) -> None:
+        """A row is ordered by GPC for up to `most_tiles`: none, one wave at most, or any number."""
+        self._flatness, gpc_rows = table.flatness, most_tiles > 0
         classes = np.array([_weight_class(weight) for weight in table.a_weight.tolist()])
         # All bands go into two flat arrays, so that one look-up serves every row.
-        first_grids, distinct = [np.zeros(1)], [np.ones((2, 1))]
+        first_grids, distinct = [np.zeros(1)], [np.full((2, 1), np.inf)]
         self._first_at, self._most = np.zeros((2, len(classes)))
         kinds = np.array([table.cluster_size, classes, table.traits.split_k == 1], int).T
         for size, weight, is_unsplit in set(map(tuple, kinds[gpc_rows].tolist())):
             rows = gpc_rows & (kinds == (size, weight, is_unsplit)).all(axis=1)
             bands, earlier = bands_for(size, device), sum(x.shape[1] for x in distinct)
             self._first_at[rows] = sum(map(len, first_grids))
-            self._most[rows] = len(bands.first_grid) - 1
+            self._most[rows] = np.minimum(most_tiles[rows], len(bands.first_grid) - 1)
             first_grids.append(bands.first_grid + earlier)
             # A loose SM uses the link of some GPC all the same, and the driver does not say which.
             # So the worst run is joined by a stranger, whose row and column it does not share. The
             # timings show no such cost where K is split.
             has_stranger = is_unsplit and gpcs.dealing(size, device).loose > 0
             distinct.append(bands.distinct[:, weight] + has_stranger)
+            if np.isfinite(most_tiles[rows]).all():
+                distinct[-1][:, 0] = np.inf  # This grid stands for all that have more tiles.
         self._first_grid = np.concatenate(first_grids)
         self._distinct = np.concatenate(distinct, axis=1)
 

@@ -33,7 +33,7 @@ def partition(table: Table, problem: Extents, room: gpcs.Room | int) -> Partitio
         clusters = gpcs.resident_clusters(room)[table.cluster_size.astype(int)]
     else:
         clusters = room.resident
-    sides = table.spans(problem.m, problem.n)
+    sides = table.spans(problem)
     counts = np.ceil(sides)
     if problem.groups:
         counts = np.where(table.is_ragged, np.maximum(sides + table.padding, 1), counts)

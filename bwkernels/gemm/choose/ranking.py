@@ -13,7 +13,7 @@ from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
-from bwkernels.gemm.choose.table import Column, Extents, Table
+from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
@@ -35,6 +35,15 @@ class Choice(NamedTuple):
     parts: Partition
 
 
+class _Filling(NamedTuple):
+    """What follows from how much of each row's tile lies inside the result."""
+
+    real_rows: Column
+    block: model.Block
+    # Infinite for each row whose kernel has a narrower width that would do. It is None if none has.
+    too_wide: Column | None
+
+
 class Ranker:
     """All that is known of a table on a GPU before the problem is. It is made once, and kept."""
 
@@ -54,45 +63,55 @@ class Ranker:
         )
         # Unasked, order by GPC only small clusters whose tiles follow from their indices.
         foreseeable = ~table.dynamic & ~table.stream_k & (table.traits.is_mixed == 0)
+        foreseeable &= table.traits.ctas_per_sm == 1
         foreseeable &= (table.cluster_size <= _LARGEST_ORDERED_CLUSTER) & gpcs.are_known(device)
-        gpc_rows = foreseeable if gpc_order is None else np.full_like(foreseeable, gpc_order)
-        self._sharing = Sharing(table, device, gpc_rows)
-        # The most tiles for which each row may take each order. Unasked, the GPCs' has one wave.
-        by_gpc = self._room.resident if gpc_order is None else np.inf
-        usual = np.full(len(gpc_rows), 0 if gpc_order else np.inf)
-        self._most_tiles = np.array([usual, *[np.where(gpc_rows, by_gpc, 0)] * 2])
-        self._largest_by_gpc = float((self._most_tiles[-1] * table.cluster_area).max())
+        # The most tiles for which each row may take that order. Unasked, it has one wave.
+        most_tiles = np.where(foreseeable, self._room.resident, 0)
+        if gpc_order is not None:
+            most_tiles = np.full_like(most_tiles, np.inf if gpc_order else 0)
+        self._sharing, self._only_by_gpc = Sharing(table, device, most_tiles), bool(gpc_order)
+        self._largest_by_gpc = float((most_tiles * table.cluster_area).max())
+        self._ends = model.ends_of(figures, self._costs, CHAINED)
+        # A model's N fills every tile, and only M changes while it serves.
+        side = table.longest_side
+        self._fillings = {(m, side): self._filled(m, side) for m in range(M_STEP, side + 1, M_STEP)}
         has_both = table.dynamic.any() and not table.dynamic.all()
-        self._whole_block = model.block_of(figures, self._costs, table.all_rows)
         self._margin = _FIXED_SCHEDULE_MARGIN * ~table.dynamic if has_both else None
 
     def resident(self, row: int) -> int:
         """The most clusters of a row's kernel that may run at once."""
         return int(self._room.resident.item(row))
 
+    def _filled(self, m: int, n: int) -> _Filling:
+        real_rows = self.table.real_rows(m, n)
+        is_too_wide = real_rows[1] <= self.table.narrower_share
+        too_wide = np.where(is_too_wide, np.inf, 0) if is_too_wide.any() else None
+        return _Filling(real_rows, model.block_of(self._figures, self._costs, real_rows), too_wide)
+
     def workload(
-        self, problem: Extents, by_gpc: bool = True
+        self, problem: Extents, by_gpc: bool = True, real_rows: Column | None = None
     ) -> tuple[Partition, model.Load, Order]:
         """What the problem asks of each row, whatever the constants are."""
         table, room = self.table, self._room
+        real_rows = table.real_rows(problem.m, problem.n) if real_rows is None else real_rows
         parts = partition(table, problem, room)
         run = gpcs.clusters_in_one(room, parts.clusters)
-        load = model.load_of(table, problem, parts, self.device, room, run)
+        load = model.load_of(table, problem, parts, self.device, room, run, real_rows)
         return parts, load, self._sharing.order(parts, run, by_gpc)
 
     def rank(self, problem: Extents) -> "Ranking":
         by_gpc = problem.m * problem.n * problem.batch_count <= self._largest_by_gpc
-        parts, load, order = self.workload(problem, by_gpc)
-        fills_tiles = self.table.within_tiles(problem) == self.table.largest_tile
-        block = self._whole_block if fills_tiles else None
-        times = model.microseconds(self._figures, self._costs, load, order, CHAINED, block)
+        sides = self.table.within_tiles(problem)
+        real_rows, block, too_wide = self._fillings.get(sides) or self._filled(*sides)
+        parts, load, order = self.workload(problem, by_gpc, real_rows)
+        times = model.microseconds(self._figures, self._costs, load, order, block, self._ends)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
             margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.
             times[0] += margin * np.maximum(times[0] - _FIXED_SCHEDULE_FREE, 0.0)
-        is_barred = parts.tiles > (self._most_tiles if by_gpc else self._most_tiles[0])
-        if not fills_tiles:  # Some rows may be needlessly wide.
-            is_barred |= load.real_rows[1] <= self.table.narrower_share
-        np.putmask(times, is_barred, np.inf)
+        if too_wide is not None:
+            times += too_wide
+        if self._only_by_gpc:
+            times[Launch.FOR_L2] = np.inf
         return Ranking(self, problem, parts, times)
 
 

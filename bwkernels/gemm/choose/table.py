@@ -23,9 +23,7 @@ from bwkernels.gemm.spec.layout import round_up
 
 Column = npt.NDArray[Any]
 
-# One ranking asks twice for its problem's `spans`. If those of many sizes were kept, each new one
-# would land on fresh pages of memory, whose faults take longer than working it out.
-KEPT_SIZES = 1
+M_STEP = 8  # Every tile's sides are multiples of this, so rounding M up to it changes no count.
 _KEPT_DEPTHS = 16  # A model has only a few.
 ONE = np.array(1.0)  # NumPy takes half a microsecond to convert a number of Python's.
 
@@ -44,8 +42,7 @@ class Extents(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Extents":
-        """M is rounded up to 8. Every tile's sides are multiples of that, so no count changes."""
-        dense = cls(round_up(problem.m, 8), problem.n, problem.k, problem.batch_count)
+        dense = cls(round_up(problem.m, M_STEP), problem.n, problem.k, problem.batch_count)
         if not (ragged := problem.signature.ragged):
             return dense
         length, count = getattr(dense, ragged), dense.batch_count
@@ -74,10 +71,7 @@ class Table:
         self.width, self.cluster_size = self.traits.width, self.traits.cluster_size
         self.cluster_tile = columns(lambda spec, width: spec.cluster_tile(width))
         self.cluster_height, self.cluster_width = self.cluster_tile
-        self._longest_side = int(self.cluster_tile.max())
-        self.largest_tile = self._longest_side, self._longest_side
-        self.all_rows = np.ones_like(self.cluster_tile)
-        self.spans = functools.lru_cache(KEPT_SIZES)(self._spans)
+        self.longest_side = int(self.cluster_tile.max())
         self.cluster_area = self.cluster_height * self.cluster_width
         self.flatness = self.cluster_width / self.cluster_height
         self.cluster_depth = column(lambda spec: float(spec.tile[2] * spec.split_k))
@@ -106,15 +100,15 @@ class Table:
 
     def within_tiles(self, problem: Extents) -> tuple[int, int]:
         """M and N cut down to the largest tile, which leaves them the same `real_rows`."""
-        return min(problem.m, self._longest_side), min(problem.n, self._longest_side)
+        return min(problem.m, self.longest_side), min(problem.n, self.longest_side)
 
     def real_rows(self, m: int, n: int) -> Column:
         """For A and for B, the share of a tile's rows that lie inside the operand."""
-        return np.minimum(self.spans(m, n), self.all_rows)
+        return np.minimum(self.spans(Extents(m, n, 1, 1)), ONE)
 
-    def _spans(self, m: int, n: int) -> Column:
+    def spans(self, problem: Extents) -> Column:
         """How many of a cluster's tiles each of the `sides` is long."""
-        return self.sides(Extents(m, n, 1, 1)) / self.cluster_tile
+        return self.sides(problem) / self.cluster_tile
 
     def _k_blocks(self, k: int) -> Column:
         """The K blocks of one tile in one CTA."""

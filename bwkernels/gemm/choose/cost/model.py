@@ -3,7 +3,7 @@
 The main loop goes at the pace of the slowest of four limits: one SM working through its waves of
 tiles, a GPC's link to L2, the power limit, and device memory. The launch and the last store come
 on top. Every line here runs for each new shape, at about a microsecond for each operation on a
-column, so whatever does not depend on the problem belongs in `Costs`.
+column, so whatever does not depend on the problem belongs in `Costs` or in `Ends`.
 """
 
 import enum
@@ -48,54 +48,60 @@ class Block(NamedTuple):
     one_sm: Column
     power: Column
     repeats: Column  # On the link to L2, even if other SMs ask for the same lines.
-    distinct: Column  # For A and for B, the further time on that link if none does.
+    distinct: Column  # For A and for B, the further time on that link if none does,
+    by_chance: Column  # and the same where SMs share loads only by chance.
+
+
+class Ends(NamedTuple):
+    """The time outside the main loop, for a given share of calls that follow one of our kernels."""
+
+    of_launch: tuple[Column, ...]  # For each `Launch`.
+    relief: Any  # What an early start takes off that where it `leaves_room`.
+    spaced: Any  # The share of the calls that cannot start early.
 
 
 def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
     loads = costs.loads * real_rows
-    both = loads[:3, 0] + loads[:3, 1]
-    feed, power, repeats = both[0], both[1], both[2]
+    feed, power, repeats = loads[:3].sum(axis=1)
     one_sm = _root(costs.block_limits + _raised(feed, figures.sm_blend), figures.sm_blend)
-    return Block(one_sm, costs.power + power, repeats, loads[3])
+    distinct = loads[3].copy()  # A view would keep all of `loads` alive.
+    return Block(one_sm, costs.power + power, repeats, distinct, distinct * figures.chance)
+
+
+def ends_of(figures: Figures, costs: Costs, chained: Any) -> Ends:
+    """`chained` is the share of calls that directly follow another of our kernels."""
+    spaced = 1 - chained
+    once = costs.once + spaced * figures.start + chained * (figures.chained_start + figures.crowded)
+    of_launch = once + spaced * figures.dependent, once + chained * figures.late_start, once
+    return Ends(of_launch, np.array(chained * figures.crowded), np.array(spaced))
 
 
 def microseconds(
-    figures: Figures,
-    costs: Costs,
-    load: Load,
-    order: Order,
-    chained: Any,
-    block: Block | None = None,
+    figures: Figures, costs: Costs, load: Load, order: Order, block: Block, ends: Ends
 ) -> Column:
-    """Each row's time for each `Launch`, or only for the first if `order` rules the others out.
-
-    `chained` is the share of calls that directly follow another of our kernels. A caller that has
-    kept the load's `block` may pass it.
-    """
-    block = block or block_of(figures, costs, load.real_rows)
+    """Each row's time for each `Launch`, or only for the first if `order` rules the others out."""
     loops = _main_loop(figures, costs, load, order, block)
-    spaced = 1 - chained
-    start = spaced * figures.start + chained * (figures.chained_start + figures.crowded)
-    ends = costs.once + start
     if load.streams is not None:
-        ends += costs.stream * load.streams
-    early = loops[0] + ends - load.leaves_room * (chained * figures.crowded)
-    times = [early + spaced * figures.dependent]
+        loops += costs.stream * load.streams
+    usual = loops[0]
+    early = usual - load.leaves_room * ends.relief
+    times = [early + ends.of_launch[0]]
     if order.for_gpcs is not None:
-        times.append(loops[1] + ends + chained * figures.late_start)
+        by_gpc = loops[1]
+        times.append(by_gpc + ends.of_launch[1])
         # A launch that starts early finds SMs wherever they fall free, and so loses that order.
-        times.append(early + (loops[1] - loops[0]) * spaced)
+        times.append(early + (by_gpc - usual) * ends.spaced + ends.of_launch[2])
     return np.array(times)
 
 
 def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: Block) -> Column:
     """Its time in each order."""
-    by_chance = block.distinct * order.for_l2
+    by_chance = block.by_chance * order.for_l2
     limits = [
         load.blocks * block.one_sm + load.changes * costs.tile,
         load.mean_blocks * block.power,
         load.reads * costs.memory + figures.writes * load.writes,
-        ((by_chance[0] + by_chance[1]) * figures.chance + block.repeats) * load.gpc_blocks,
+        (by_chance[0] + by_chance[1] + block.repeats) * load.gpc_blocks,
     ]
     if order.for_gpcs is not None:
         by_design = block.distinct * order.for_gpcs
@@ -105,20 +111,27 @@ def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: 
 
 
 def _raised(x: Column, order: float) -> Column:
-    """A power takes as long as ten squares, which is why the shipped orders are powers of two."""
+    """It overwrites `x`. A power takes as long as ten squares, hence the shipped orders."""
     while order % 2 == 0:
-        x, order = np.square(x), order / 2
+        x, order = np.square(x, x), order // 2
     return x if order == 1 else x**order
 
 
 def _root(x: Column, order: float) -> Column:
+    """It overwrites `x`."""
     while order % 2 == 0:
-        x, order = np.sqrt(x), order / 2
+        x, order = np.sqrt(x, x), order // 2
     return x if order == 1 else x ** (1 / order)
 
 
 def load_of(
-    table: Table, problem: Extents, parts: Partition, device: Device, room: Room, run: Column
+    table: Table,
+    problem: Extents,
+    parts: Partition,
+    device: Device,
+    room: Room,
+    run: Column,
+    real_rows: Column,
 ) -> Load:
     """`run` is the number of clusters in the fullest GPC."""
     waves = np.ceil(parts.whole_tiles / room.resident)
@@ -132,7 +145,7 @@ def load_of(
         changes,
         parts.k_blocks * parts.tiles * room.gpu_share,
         blocks * run * room.gpc_share,
-        table.real_rows(problem.m, problem.n),
+        real_rows,
         parts.clusters <= room.half,
         streams,
         per_byte * _read_bytes(table, problem, parts, device),
