@@ -127,13 +127,13 @@ def test_calibrating_finds_the_choices_of_a_gpu_that_the_model_misjudges(gpu, mi
 
 def test_kept_timings_give_the_same_constants_and_save_nothing(tmp_path, capsys):
     kept = tmp_path / "timings.json"
-    assert main([*BRIEF, "--out", str(kept)]) == 0
+    assert main(["calibrate", "--shapes", "60", "--candidates", "6", "--out", str(kept)]) == 0
     saved = calibrated.lookup(B200.name)
     calibrated.path().unlink()
     assert main(["calibrate", "--load", str(kept)]) == 0
     lines = [line.rstrip(",").split("=") for line in capsys.readouterr().out.splitlines()]
     printed = {line[0]: float(line[1]) for line in lines if len(line) == 2}
-    assert printed == pytest.approx(vars(saved), rel=0.05)
+    assert printed == vars(saved)
     assert not calibrated.path().exists()
     assert main([*BRIEF, "--out", str(kept)]) == 2
     assert "must name a new file" in capsys.readouterr().err
@@ -164,6 +164,13 @@ def test_each_gpu_model_keeps_its_own_constants():
         BLACKWELL,
         None,
     ]
+
+
+def test_a_calibration_from_before_idle_sms_counted_keeps_its_constants():
+    earlier = {name: value for name, value in vars(BLACKWELL).items() if name != "idle"}
+    content = {"format": 1, "devices": {B200.name: {"figures": earlier}}}
+    calibrated.path().write_text(json.dumps(content))
+    assert vars(calibrated.lookup(B200.name)) == earlier | {"idle": pytest.approx(0, abs=1e-6)}
 
 
 @pytest.mark.parametrize(

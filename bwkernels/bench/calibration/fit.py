@@ -58,6 +58,7 @@ HOPPER_GUESS = Figures(
     multicast=0.1,
     memory=1.1,
     short_rows=0.05,
+    idle=0.1,
     writes=1,
     tile=0.5,
     jump=0.001,

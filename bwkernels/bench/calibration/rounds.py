@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from bwkernels.bench.calibration.shapes import model_shapes
-from bwkernels.bench.calibration.trials import Entrant, Trial
+from bwkernels.bench.calibration.trials import Entrant, Trial, as_kept
 from bwkernels.bench.measure import Bench, Outcome
 from bwkernels.bench.precisions import Dtype
 from bwkernels.bench.precompile import Job
@@ -50,7 +50,7 @@ class Round:
         products = {name: Variant(config).product for name, config in configs.items()}
         outcomes = bench.measure(self.shape, products, self.dtype)
         times = {
-            Entrant.of(configs[name]): outcome.timing.median * 1e6
+            Entrant.of(configs[name]): as_kept(outcome.timing.median * 1e6)
             for name, outcome in outcomes.items()
             if outcome.timing
         }

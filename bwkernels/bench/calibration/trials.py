@@ -61,6 +61,11 @@ class Timings:
     trials: Sequence[Trial]
 
 
+def as_kept(microseconds: float) -> float:
+    """A time as a file holds it. The first fit gets these too, so that a later one agrees."""
+    return float(f"{microseconds:.4g}")
+
+
 def write(timings: Timings, file: Path) -> None:
     """Write a new file. One that exists is never overwritten."""
     kernels: dict[GemmConfig, int] = {}
@@ -103,7 +108,7 @@ def _to_line(trial: Trial, kernels: dict[GemmConfig, int]) -> list[Any]:
     flat: list[float] = []
     for (kernel, trim, launch), time in trial.microseconds.items():
         index = kernels.setdefault(kernel, len(kernels))
-        flat += [index, trim, int(launch), float(f"{time:.4g}")]
+        flat += [index, trim, int(launch), as_kept(time)]
     shape, dtype = trial.shape, str(trial.dtype).removeprefix("torch.")
     flags = int(trial.back_to_back), int(trial.held_out)
     return [shape.m, shape.n, shape.k, shape.layout, dtype, *flags, flat]

@@ -32,6 +32,7 @@ class Room(NamedTuple):
     in_one_gpc: Column  # and those that fit into the largest GPC.
     gpu_share: Column  # The share of the GPU's SMs that one cluster takes,
     gpc_share: Column  # and its share of the largest GPC's.
+    most_busy: Column  # The share of the GPU's SMs that a whole wave takes.
 
 
 def room_for(table: Table, device: Device, max_sms: int | None = None) -> Room:
@@ -44,7 +45,9 @@ def room_for(table: Table, device: Device, max_sms: int | None = None) -> Room:
     # The GPU gives every SM a CTA before it gives any a second, so `max_sms` must count CTAs.
     sharing = table.traits.ctas_per_sm if max_sms is None else 1
     resident, in_one = resident * sharing, largest * sharing // size
-    return Room(resident, resident / 2, in_one, size / device.sm_count, size / largest)
+    share = size / device.sm_count
+    most_busy = np.minimum(resident * share, 1)
+    return Room(resident, resident / 2, in_one, share, size / largest, most_busy)
 
 
 def resident_clusters(sms: int) -> Column:

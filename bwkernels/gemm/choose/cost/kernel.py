@@ -68,7 +68,8 @@ class Costs(NamedTuple):
     # even if other SMs ask for the same lines, and the further time on it if they do not.
     loads: Any
     power: Any  # The MMAs' time at the power limit.
-    memory: Any  # A factor on the time that the operands take at full bandwidth.
+    memory: Any  # A factor on the time that the operands take at full bandwidth,
+    busy: Any  # and what it falls by as more of the SMs load them, until all do.
     tile: Any  # Between two tiles.
     once: Any  # In each launch.
     stream: Any  # In a launch in which stream-K shares out tiles.
@@ -140,7 +141,8 @@ def priced(traits: Traits, figures: Figures) -> Costs:
         block_limits=sum([limit**figures.sm_blend for limit in limits]),
         loads=np.array([delivered / figures.feed, power, repeats, requested / figures.l2]),
         power=traits.steps / figures.sustained,
-        memory=figures.memory * (1 + figures.short_rows * traits.row_shortness),
+        memory=figures.memory * (1 + figures.short_rows * traits.row_shortness) + figures.idle,
+        busy=np.array(figures.idle),
         tile=figures.tile + ending + waiting,
         once=start + ending + last_store / figures.last_store + _LAST_RESORT * traits.spills,
         stream=figures.stream + traits.sum_bytes / figures.stream_rate,

@@ -35,6 +35,7 @@ class Load(NamedTuple):
     changes: Column  # and how often it goes on to another tile.
     mean_blocks: Column  # The K blocks of the average SM of the GPU,
     gpc_blocks: Column  # and of the average SM of its fullest GPC.
+    busy: Column  # The share of the SMs that have a CTA.
     real_rows: Column  # For A and for B, the share of a tile's rows that lie inside the operand.
     leaves_room: Column  # Whether the whole of a like kernel could start beside this one.
     streams: Any  # Whether stream-K shares out any tiles, or None if no kernel has it.
@@ -100,7 +101,7 @@ def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: 
     limits = [
         load.blocks * block.one_sm + load.changes * costs.tile,
         load.mean_blocks * block.power,
-        load.reads * costs.memory + figures.writes * load.writes,
+        load.reads * (costs.memory - costs.busy * load.busy) + figures.writes * load.writes,
         (by_chance[0] + by_chance[1] + block.repeats) * load.gpc_blocks,
     ]
     if order.for_gpcs is not None:
@@ -139,12 +140,14 @@ def load_of(
     if table.has_stream_k:
         streams = parts.whole_tiles < parts.tiles
         blocks, changes = blocks + streams * parts.share, changes + streams
+    tiles_per_sm = parts.tiles * room.gpu_share
     per_byte = problem.batch_count / device.bandwidth * 1e6
     return Load(
         blocks,
         changes,
-        parts.k_blocks * parts.tiles * room.gpu_share,
+        parts.k_blocks * tiles_per_sm,
         blocks * run * room.gpc_share,
+        np.minimum(tiles_per_sm, room.most_busy),
         real_rows,
         parts.clusters <= room.half,
         streams,
