@@ -72,7 +72,7 @@ def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
 
 def _is_for_few_rows(default: GemmConfig) -> bool:
     assert default.tile is not None
-    return bool(default.swap_ab) and default.tile[1] == FEW_ROWS and default.cluster == (1, 1)
+    return bool(default.swap_ab) and default.tile[1] <= FEW_ROWS and default.cluster == (1, 1)
 
 
 def _needs(default: GemmConfig, demands: Demands) -> tuple[int, ...]:

@@ -39,7 +39,8 @@ def _with_whole_scale_groups(config: GemmConfig, demands: Demands, swaps: bool) 
     m = _LOWEST_MMA if swaps and n <= _LOWEST_MMA and config.cluster == (1, 1) else m
     n = max(types.group_width, n - n % types.group_width)
     k = min(k, 8 * _LINE_BYTES // bits(types.b_dtype))  # So that there are still enough stages.
-    return dataclasses.replace(config, tile=(m, n, k), swap_ab=False, max_trim=None)
+    stages = None if swaps else config.stages  # This tile is too wide for two CTAs on an SM.
+    return dataclasses.replace(config, tile=(m, n, k), swap_ab=False, max_trim=None, stages=stages)
 
 
 def _with_two_mmas(config: GemmConfig, demands: Demands) -> GemmConfig:

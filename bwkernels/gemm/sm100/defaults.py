@@ -40,6 +40,8 @@ _DENSE = (
         for n in (16, 64)
         for split in _SPLITS
     ),
+    # With so few stages, two CTAs share an SM.
+    *(kernel(64, 32, 128, swap_ab=True, split_k=x, max_trim=24, stages=4) for x in (1, 2, 3, 4)),
 )
 # Many groups fill the SMs without a split of K. Swapped, a kernel narrows each group's last tile.
 _GROUPED = (

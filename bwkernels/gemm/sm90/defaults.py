@@ -33,19 +33,20 @@ _16_BIT = (
     # One wave of small tiles. These wait for their loads, so large clusters pay for idle SMs.
     kernel(128, 128, 64),
     kernel(128, 128, 64, _PAIR, pingpong=True, max_trim=88),
-    *(_swapped(128, 128, 64, cluster, max_trim=88) for cluster in (_PAIR, (4, 1), (2, 4))),
+    *(_swapped(128, 128, 64, cluster, max_trim=88) for cluster in (_PAIR, (4, 1))),
     *(kernel(128, 128, 64, cluster, max_trim=88) for cluster in ((1, 4), (4, 2))),
     _swapped(64, 64, 128, (4, 2), max_trim=40),
     # Few tiles and a long K.
     _swapped(128, 192, 64, split_k=2, max_trim=56),
-    kernel(128, 160, 64, _PAIR, split_k=4, max_trim=24),
     kernel(128, 128, 64, split_k=2, max_trim=88),
     *(_swapped(128, 128, 64, split_k=split, max_trim=88) for split in (2, 3, 4)),
     # Few rows.
     *(_swapped(64, 128, 128, split_k=split, max_trim=88) for split in (1, 2)),
     _swapped(128, 64, 128, max_trim=56),
-    *(_swapped(64, 64, 128, split_k=split, max_trim=56) for split in (2, 3, 4)),
-    *(_swapped(64, 16, 128, split_k=split, max_trim=8) for split in (5, 8)),
+    *(_swapped(64, 64, 128, split_k=split, max_trim=56) for split in (2, 3)),
+    _swapped(64, 16, 128, split_k=8, max_trim=8),
+    # With so few stages, two CTAs share an SM.
+    *(_swapped(64, 32, 128, split_k=split, max_trim=24, stages=4) for split in (1, 2, 3, 4)),
 )
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
 # Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
