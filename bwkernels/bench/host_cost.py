@@ -127,14 +127,14 @@ def _new_shape_seconds(device: torch.device) -> float:
 
 
 def _ranking_seconds(rows: range) -> float:
-    """The median time to rank the kernels for each of these values of M, once."""
+    """The median time to rank the kernels for each of these values of M, as a resized call does."""
     a, b = Shape(8, 6144, 4096).operands(torch.bfloat16, "meta")
     problem, card, request = explain(a, b, current_gpu().arch)._question
-    times = []
+    chooser, times = heuristics.Chooser(heuristics.demands_of(problem, card, request), card), []
     for m in random.Random(0).sample(rows, len(rows)):
         new = dataclasses.replace(problem, m=m)
         start = time.perf_counter()
-        heuristics.ranked(new, card, request)
+        chooser.rank(new)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

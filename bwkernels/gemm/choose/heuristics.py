@@ -27,6 +27,7 @@ from bwkernels.runtime.device import Device, flagship
 
 __all__ = [
     "Choice",
+    "Chooser",
     "alternatives",
     "choose",
     "choose_for",
@@ -39,6 +40,28 @@ __all__ = [
 _NOTHING_FIXED = GemmConfig()
 
 
+class Chooser:
+    """Chooses for calls that differ only in their sizes. It looks at the user's files only once."""
+
+    def __init__(self, demands: Demands, device: Device) -> None:
+        self._demands, self._device = demands, device
+        self._may_be_tuned = tuned.has_entries(device.name)
+        self._figures = calibrated.lookup(device.name)
+
+    @functools.cached_property  # A call with a tuned kernel never needs it.
+    def _ranker(self) -> Ranker:
+        return _ranker(self._demands, self._device, self._figures)
+
+    def choose(self, problem: Problem) -> Choice:
+        if self._may_be_tuned and (saved := _tuned(problem, self._device, self._demands)):
+            return saved
+        is_calibrated = self._figures is not None
+        return _best(Extents.of(problem), self._ranker, self._demands.fixed, is_calibrated)
+
+    def rank(self, problem: Problem) -> Ranking:
+        return self._ranker.rank(Extents.of(problem))
+
+
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
     """The kernel for a call. It is a ValueError if none meets the caller's demands."""
     return choose_for(demands_of(problem, device, request), problem, device)
@@ -46,15 +69,12 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
 
 def choose_for(demands: Demands, problem: Problem, device: Device) -> Choice:
     """The same for a caller who has kept the demands, which hold for any sizes."""
-    if tuned.has_entries(device.name) and (saved := _tuned(problem, device, demands)):
-        return saved
-    return _best(Extents.of(problem), demands, device, calibrated.lookup(device.name))
+    return Chooser(demands, device).choose(problem)
 
 
 def ranked(problem: Problem, device: Device, request: Request) -> Ranking:
     """The cost model's time for every kernel that could serve the call."""
-    demands = demands_of(problem, device, request)
-    return _ranker(demands, device, calibrated.lookup(device.name)).rank(Extents.of(problem))
+    return Chooser(demands_of(problem, device, request), device).rank(problem)
 
 
 def alternatives(problem: Problem, device: Device, request: Request) -> list[GemmConfig]:
@@ -133,13 +153,13 @@ def demands_of(problem: Problem, device: Device, request: Request) -> Demands:
 
 # A server's M changes at every step, but its extents recur: some 2,000 for each shape of weight.
 @functools.lru_cache(maxsize=2**15)
-def _best(extents: Extents, demands: Demands, device: Device, figures: Figures | None) -> Choice:
-    ranking = _ranker(demands, device, figures).rank(extents)
-    times, table = ranking.microseconds, ranking.ranker.table
+def _best(extents: Extents, ranker: Ranker, fixed: GemmConfig, is_calibrated: bool) -> Choice:
+    ranking = ranker.rank(extents)
+    times, table = ranking.microseconds, ranker.table
     # Large products get mixed clusters, as in CUTLASS, until a calibration can tell what pays.
-    if table.has_mixed and figures is None and _is_large(extents, device):
+    if table.has_mixed and not is_calibrated and _is_large(extents, ranker.device):
         times = np.where(table.traits.is_mixed, times, np.inf)
-    return ranking.choice(int(times.argmin()), demands.fixed)
+    return ranking.choice(int(times.argmin()), fixed)
 
 
 def _is_large(problem: Extents, device: Device) -> bool:
@@ -158,7 +178,7 @@ def _tuned(problem: Problem, device: Device, demands: Demands) -> Choice | None:
     try:
         choice = choose_for(demands._replace(fixed=saved), problem, device)
     except ValueError as error:
-        warnings.warn(f"ignoring the tuned {saved}: {error}", stacklevel=4)
+        warnings.warn(f"ignoring the tuned {saved}: {error}", stacklevel=5)
         return None
     # The key leaves out most of the epilogue, so this call may need more registers than the one
     # that was timed.

@@ -77,13 +77,13 @@ class _Family:
     """The calls that differ only in their rows. It keeps no tensor alive."""
 
     def __init__(self, call: Call, request: Request, problem: Problem, device: Device) -> None:
-        self._first, self._problem, self._device = call, problem, device
-        self._demands = heuristics.demands_of(problem, device, request)
+        self._first, self._problem = call, problem
+        self._chooser = heuristics.Chooser(heuristics.demands_of(problem, device, request), device)
         self._kernels: dict[KernelSpec, Call] = {}
 
     def __call__(self, shape: torch.Size) -> Call:
         problem = dataclasses.replace(self._problem, m=shape.numel())
-        choice = heuristics.choose_for(self._demands, problem, self._device)
+        choice = self._chooser.choose(problem)
         if (like := self._kernels.get(choice.spec)) is None:
             like = self._kernels[choice.spec] = self._first.with_kernel(problem, choice.spec)
         columns, dtype = problem.gated_columns or problem.n, problem.signature.out_dtype
