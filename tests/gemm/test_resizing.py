@@ -11,6 +11,7 @@ import torch
 import bwkernels
 from bwkernels import GemmConfig, quantize
 from bwkernels.gemm import api
+from bwkernels.gemm.choose import tuned
 from bwkernels.gemm.spec.arguments import Scratch, Sizes, Strides
 from bwkernels.runtime import targets
 from tests.support import ARCHS, HOPPER, exact_product, integers
@@ -116,3 +117,15 @@ def test_the_results_are_right(target, described):
         found = bwkernels.gemm(target.put(a), target.put(b), config=config)
         target.check_equal(found, exact_product(a, b))
     assert len(described) == 1
+
+
+def test_a_new_number_of_rows_gets_the_kernel_that_was_tuned_for_it(
+    launches, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("BWKERNELS_TUNING_DIR", str(tmp_path))
+    w, odd = empty(N, K), GemmConfig(tile=(128, 48, 64), use_2cta=False)
+    plan = bwkernels.explain(empty(40, K), w.t())
+    tuned.save(plan._question[1].name, {plan.tuning_key: odd})
+    for rows in (24, 40, 48):
+        bwkernels.gemm(empty(rows, K), w.t())
+    assert [spec.tile == odd.tile for spec, _ in launches] == [False, True, False]

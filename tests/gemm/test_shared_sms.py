@@ -3,14 +3,17 @@
 import dataclasses
 
 import pytest
+import torch
 
+import bwkernels
 from bwkernels import GemmConfig
+from bwkernels.emulator.machine.tensor_memory import TensorMemory
 from bwkernels.gemm.choose.heuristics import choose, default_configs
 from bwkernels.machine_code import inspect
 from bwkernels.runtime.device import flagship
 from tests.gemm.test_heuristics import explain
 from tests.gemm.test_kernels import check
-from tests.support import BLACKWELL, HOPPER, wide
+from tests.support import BLACKWELL, HOPPER, exact_product, operands, wide
 
 HALF = GemmConfig(tile=(64, 32, 128), cluster=(1, 1), swap_ab=True, max_trim=24, stages=4)
 BOTH = [HOPPER, BLACKWELL]
@@ -70,3 +73,21 @@ def test_more_ctas_than_sms_go_through_several_tiles_each(target, gpc_order):
     check(target, 13, 64 * (2 * sms + 1) - 5, 1400, config=config)
     if target.emulated:
         assert target.run.launches[-1].grid == (2 * sms, 1, 1)
+
+
+@pytest.mark.needs_dsl
+def test_a_second_cta_uses_the_tensor_memory_that_it_is_given(monkeypatch):
+    """The emulator gives each CTA an SM of its own, where an allocation starts at column 0."""
+    allocate, columns = TensorMemory.allocate, []
+
+    def behind_a_neighbour(memory, count):
+        del memory.allocations[allocate(memory, count)]
+        columns.append(allocate(memory, count))
+        return columns[-1]
+
+    monkeypatch.setattr(TensorMemory, "allocate", behind_a_neighbour)
+    a, b = operands(13, 200, 600)
+    with bwkernels.emulate(BLACKWELL, sm_count=2, strict=True):
+        y = bwkernels.gemm(a, b, config=dataclasses.replace(HALF, split_k=2))
+    assert torch.equal(y, exact_product(a, b).bfloat16())
+    assert columns and all(columns)

@@ -42,7 +42,7 @@ def room_for(table: Table, device: Device, max_sms: int | None = None) -> Room:
     # Where a mixed launch has no room for a whole cluster, pairs take the SMs that are left.
     resident = np.where(table.traits.is_mixed, np.maximum(sms // size, 1), resident)
     largest = max(LARGEST, 2 * -(-device.sm_count // (2 * COUNT)))  # SMs come in twos.
-    # The GPU gives every SM a CTA before it gives any a second, so `max_sms` must count CTAs.
+    # The GPU is free to give each CTA an SM of its own, so `max_sms` must count CTAs.
     sharing = table.traits.ctas_per_sm if max_sms is None else 1
     resident, in_one = resident * sharing, largest * sharing // size
     share = size / device.sm_count
