@@ -27,8 +27,9 @@ class Samples:
     """A sample is one config in one trial. Those of a trial lie next to each other."""
 
     def __init__(self, trials: Sequence[Trial], card: Device) -> None:
-        self.trials, traits, loads, orders = zip(*_workloads(trials, card), strict=True)
+        self.trials, traits, loads, orders, real_rows = zip(*_workloads(trials, card), strict=True)
         self._traits, self._load, self._order = _joined(traits), _joined(loads), _joined(orders)
+        self._real_rows = np.concatenate(real_rows, axis=-1)
         counts = [len(trial.microseconds) for trial in self.trials]
         self._starts = np.cumsum([0, *counts[:-1]])
         self._trial = np.repeat(np.arange(len(counts)), counts)
@@ -42,7 +43,7 @@ class Samples:
         """The model's time for each sample: by default, for the way in which it was timed."""
         chained = self.chained if chained is None else chained
         costs = priced(self._traits, figures)
-        known = block_of(figures, costs, self._load.real_rows), ends_of(figures, costs, chained)
+        known = block_of(figures, costs, self._real_rows), ends_of(figures, costs, chained)
         return self._launch.choose(microseconds(figures, costs, self._load, self._order, *known))
 
     def regrets(self, predicted: Column) -> Column:
@@ -64,7 +65,7 @@ class Samples:
 
 def _workloads(
     trials: Sequence[Trial], card: Device
-) -> Iterator[tuple[Trial, Traits, Load, Order]]:
+) -> Iterator[tuple[Trial, Traits, Load, Order, Column]]:
     """Each trial with its samples' columns. Trials of the same types share one table."""
     groups = defaultdict[Signature, list[tuple[Trial, Problem]]](list)
     for trial in trials:
@@ -75,11 +76,14 @@ def _workloads(
         rows = {key: row for row, key in enumerate(used)}
         kernels = [(kernels_for(Demands(card.arch, signature, x))[0], trim) for x, trim in rows]
         table = Table([(kernel, [kernel.spec.tile[1] - trim]) for kernel, trim in kernels])
+        # Demanding that order gives every row a finite time for every launch.
         ranker = Ranker(table, card, figures_of(card.arch), gpc_order=True)
         for trial, problem in group:
             picks = [rows[entrant[:2]] for entrant in trial.microseconds]
-            _, load, order = ranker.workload(Extents.of(problem))
-            yield trial, _picked(table.traits, picks), _picked(load, picks), _picked(order, picks)
+            extents = Extents.of(problem)
+            _, load, order = ranker.workload(extents)
+            records = _picked(table.traits, picks), _picked(load, picks), _picked(order, picks)
+            yield trial, *records, table.real_rows(extents.m, extents.n)[:, picks]
 
 
 def _picked(record: _Record, rows: list[int]) -> _Record:

@@ -41,7 +41,11 @@ _NOTHING_FIXED = GemmConfig()
 
 
 class Chooser:
-    """Chooses for calls that differ only in their sizes. It looks at the user's files only once."""
+    """Chooses for calls that differ only in their sizes.
+
+    It asks only once for the calibration, and whether anything was tuned. Whoever saves either must
+    call `forget_calls`, which drops the choosers too.
+    """
 
     def __init__(self, demands: Demands, device: Device) -> None:
         self._demands, self._device = demands, device

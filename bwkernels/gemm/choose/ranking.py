@@ -38,7 +38,6 @@ class Choice(NamedTuple):
 class _Filling(NamedTuple):
     """What follows from how much of each row's tile lies inside the result."""
 
-    real_rows: Column
     block: model.Block
     # Infinite for each row whose kernel has a narrower width that would do. It is None if none has.
     too_wide: Column | None
@@ -86,24 +85,23 @@ class Ranker:
         real_rows = self.table.real_rows(m, n)
         is_too_wide = real_rows[1] <= self.table.narrower_share
         too_wide = np.where(is_too_wide, np.inf, 0) if is_too_wide.any() else None
-        return _Filling(real_rows, model.block_of(self._figures, self._costs, real_rows), too_wide)
+        return _Filling(model.block_of(self._figures, self._costs, real_rows), too_wide)
 
     def workload(
-        self, problem: Extents, by_gpc: bool = True, real_rows: Column | None = None
+        self, problem: Extents, by_gpc: bool = True
     ) -> tuple[Partition, model.Load, Order]:
         """What the problem asks of each row, whatever the constants are."""
         table, room = self.table, self._room
-        real_rows = table.real_rows(problem.m, problem.n) if real_rows is None else real_rows
         parts = partition(table, problem, room)
         run = gpcs.clusters_in_one(room, parts.clusters)
-        load = model.load_of(table, problem, parts, self.device, room, run, real_rows)
+        load = model.load_of(table, problem, parts, self.device, room, run)
         return parts, load, self._sharing.order(parts, run, by_gpc)
 
     def rank(self, problem: Extents) -> "Ranking":
         by_gpc = problem.m * problem.n * problem.batch_count <= self._largest_by_gpc
         sides = self.table.within_tiles(problem)
-        real_rows, block, too_wide = self._fillings.get(sides) or self._filled(*sides)
-        parts, load, order = self.workload(problem, by_gpc, real_rows)
+        block, too_wide = self._fillings.get(sides) or self._filled(*sides)
+        parts, load, order = self.workload(problem, by_gpc)
         times = model.microseconds(self._figures, self._costs, load, order, block, self._ends)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
             margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.

@@ -36,7 +36,6 @@ class Load(NamedTuple):
     mean_blocks: Column  # The K blocks of the average SM of the GPU,
     gpc_blocks: Column  # and of the average SM of its fullest GPC.
     busy: Column  # The share of the SMs that have a CTA.
-    real_rows: Column  # For A and for B, the share of a tile's rows that lie inside the operand.
     leaves_room: Column  # Whether the whole of a like kernel could start beside this one.
     streams: Any  # Whether stream-K shares out any tiles, or None if no kernel has it.
     reads: Any  # The microseconds that the operands take at full bandwidth,
@@ -126,13 +125,7 @@ def _root(x: Column, order: float) -> Column:
 
 
 def load_of(
-    table: Table,
-    problem: Extents,
-    parts: Partition,
-    device: Device,
-    room: Room,
-    run: Column,
-    real_rows: Column,
+    table: Table, problem: Extents, parts: Partition, device: Device, room: Room, run: Column
 ) -> Load:
     """`run` is the number of clusters in the fullest GPC."""
     waves = np.ceil(parts.whole_tiles / room.resident)
@@ -148,7 +141,6 @@ def load_of(
         parts.k_blocks * tiles_per_sm,
         blocks * run * room.gpc_share,
         np.minimum(tiles_per_sm, room.most_busy),
-        real_rows,
         parts.clusters <= room.half,
         streams,
         per_byte * _read_bytes(table, problem, parts, device),
