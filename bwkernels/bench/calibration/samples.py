@@ -89,11 +89,12 @@ def _workloads(
 def _picked(record: _Record, rows: list[int]) -> _Record:
     """Those rows of each column. A field that is one number for all rows becomes a column too."""
     columns: list[Any] = [
-        field[..., rows] if isinstance(field, np.ndarray) else np.full(len(rows), field or 0.0)
+        np.take(field, rows, axis=-1) if np.ndim(field) else np.full(len(rows), field or 0.0)
         for field in record
     ]
     return type(record)(*columns)
 
 
 def _joined(records: Sequence[_Record]) -> _Record:
-    return type(records[0])(*(np.concatenate(x, axis=-1) for x in zip(*records, strict=True)))
+    columns: list[Any] = [np.concatenate(x, axis=-1) for x in zip(*records, strict=True)]
+    return type(records[0])(*columns)

@@ -20,7 +20,7 @@ from bwkernels.runtime.device import Device
 class Order(NamedTuple):
     """In each order, the share of a GPC's loads of A, and of B, that are distinct."""
 
-    for_l2: Column
+    for_l2: tuple[Column, Column]
     for_gpcs: Any  # It is infinite for a row that cannot take that order, and None if none can.
 
 
@@ -36,7 +36,7 @@ class Sharing:
         """A row is ordered by GPC for up to `most_tiles`: none, one wave at most, or any number."""
         self._flatness, gpc_rows = table.flatness, most_tiles > 0
         classes = np.array([_weight_class(weight) for weight in table.a_weight.tolist()])
-        # All bands go into two flat arrays, so that one look-up serves every row.
+        # All bands go into flat arrays, so that one look-up serves every row.
         first_grids, distinct = [np.zeros(1)], [np.full((2, 1), np.inf)]
         self._first_at, self._most = np.zeros((2, len(classes)))
         kinds = np.array([table.cluster_size, classes, table.traits.split_k == 1], int).T
@@ -54,21 +54,22 @@ class Sharing:
             if np.isfinite(most_tiles[rows]).all():
                 distinct[-1][:, 0] = np.inf  # This grid stands for all that have more tiles.
         self._first_grid = np.concatenate(first_grids)
-        self._distinct = np.concatenate(distinct, axis=1)
+        self._distinct_a, self._distinct_b = np.concatenate(distinct, axis=1)
 
     def order(self, parts: Partition, run: Column, by_gpc: bool = True) -> Order:
         """`run` is the number of clusters in the fullest GPC."""
         # In L2's order, a GPC has tiles from anywhere in the wave, which share rows only by chance.
-        rows = np.sqrt(parts.clusters * self._flatness)
-        rows = np.minimum(np.maximum(rows, parts.clusters / parts.tiles_n), parts.tiles_m)
-        lines, runs = np.array((rows, parts.clusters / rows)), np.array((run, run))
-        for_l2 = lines / (lines + (runs - ONE))
-        return Order(for_l2, self._distinct_in_run(parts) / runs if by_gpc else None)
+        clusters, others = parts.clusters, run - ONE
+        rows = np.sqrt(clusters * self._flatness)
+        rows = np.minimum(np.maximum(rows, clusters / parts.tiles_n), parts.tiles_m)
+        for_l2 = rows / (rows + others), clusters / (clusters + others * rows)
+        return Order(for_l2, self._shares_by_gpc(parts, run) if by_gpc else None)
 
-    def _distinct_in_run(self, parts: Partition) -> Column:
-        fits = np.less_equal(parts.tiles, self._most).astype(float)
-        first = self._first_grid.take((self._first_at + parts.tiles_m * fits).astype(int))
-        return self._distinct.take((first + parts.tiles_n * fits).astype(int), axis=1)
+    def _shares_by_gpc(self, parts: Partition, run: Column) -> tuple[Column, Column]:
+        fits = (parts.tiles <= self._most).astype(float)
+        first = self._first_grid[(self._first_at + parts.tiles_m * fits).astype(int)]
+        grid = (first + parts.tiles_n * fits).astype(int)
+        return self._distinct_a[grid] / run, self._distinct_b[grid] / run
 
 
 def for_l2(

@@ -22,7 +22,7 @@ from bwkernels.runtime.device import Device
 CHAINED = 0.25
 # A fixed schedule of several waves takes nearly twice as long while another kernel holds a few
 # SMs. So beyond the first microseconds of a product, it has to be this much quicker to be chosen.
-_FIXED_SCHEDULE_FREE, _FIXED_SCHEDULE_MARGIN = 60.0, 0.03
+_FIXED_SCHEDULE_FREE, _FIXED_SCHEDULE_MARGIN = np.array(60.0), 0.03
 _PREFETCH_BYTES = 64 * 1024  # For each CTA.
 _LARGEST_ORDERED_CLUSTER = 4
 
@@ -84,7 +84,8 @@ class Ranker:
     def _filled(self, m: int, n: int) -> _Filling:
         real_rows = self.table.real_rows(m, n)
         is_too_wide = real_rows[1] <= self.table.narrower_share
-        too_wide = np.where(is_too_wide, np.inf, 0) if is_too_wide.any() else None
+        # A row for each `Launch`, since NumPy takes a microsecond to broadcast.
+        too_wide = np.where([is_too_wide] * len(Launch), np.inf, 0) if is_too_wide.any() else None
         return _Filling(model.block_of(self._figures, self._costs, real_rows), too_wide)
 
     def workload(
@@ -103,11 +104,11 @@ class Ranker:
         block, too_wide = self._fillings.get(sides) or self._filled(*sides)
         parts, load, order = self.workload(problem, by_gpc)
         times = model.microseconds(self._figures, self._costs, load, order, block, self._ends)
-        if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE:
-            margin = self._margin * np.sign(load.changes)  # Of several waves, in the usual order.
-            times[0] += margin * np.maximum(times[0] - _FIXED_SCHEDULE_FREE, 0.0)
+        if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE.item():
+            usual, margin = times[0], self._margin * np.sign(load.changes)  # Of several waves.
+            usual += margin * (np.maximum(usual, _FIXED_SCHEDULE_FREE) - _FIXED_SCHEDULE_FREE)
         if too_wide is not None:
-            times += too_wide
+            times += too_wide[: len(times)]
         if self._only_by_gpc:
             times[Launch.FOR_L2] = np.inf
         return Ranking(self, problem, parts, times)

@@ -3,10 +3,12 @@
 The main loop goes at the pace of the slowest of four limits: one SM working through its waves of
 tiles, a GPC's link to L2, the power limit, and device memory. The launch and the last store come
 on top. Every line here runs for each new shape, at about a microsecond for each operation on a
-column, so whatever does not depend on the problem belongs in `Costs` or in `Ends`.
+column, so whatever does not depend on the problem belongs in `Costs` or in `Ends`, and results are
+written in place: the third argument of a NumPy function is its output.
 """
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,14 +50,14 @@ class Block(NamedTuple):
     one_sm: Column
     power: Column
     repeats: Column  # On the link to L2, even if other SMs ask for the same lines.
-    distinct: Column  # For A and for B, the further time on that link if none does,
-    by_chance: Column  # and the same where SMs share loads only by chance.
+    # In each `Order`, for A and for B, the further time on that link if none does.
+    distinct: tuple[tuple[Column, ...], ...]
 
 
 class Ends(NamedTuple):
     """The time outside the main loop, for a given share of calls that follow one of our kernels."""
 
-    of_launch: tuple[Column, ...]  # For each `Launch`.
+    of_launch: Column  # For each `Launch`.
     relief: Any  # What an early start takes off that where it `leaves_room`.
     spaced: Any  # The share of the calls that cannot start early.
 
@@ -63,9 +65,10 @@ class Ends(NamedTuple):
 def block_of(figures: Figures, costs: Costs, real_rows: Column) -> Block:
     loads = costs.loads * real_rows
     feed, power, repeats = loads[:3].sum(axis=1)
-    one_sm = _root(costs.block_limits + _raised(feed, figures.sm_blend), figures.sm_blend)
-    distinct = loads[3].copy()  # A view would keep all of `loads` alive.
-    return Block(one_sm, costs.power + power, repeats, distinct, distinct * figures.chance)
+    one_sm = _root(costs.block_limits + _raise(feed, figures.sm_blend), figures.sm_blend)
+    # L2's order shares loads only by chance. A view would keep all of `loads` alive.
+    distinct = tuple(loads[3] * figures.chance), tuple(loads[3].copy())
+    return Block(one_sm, costs.power + power, repeats, distinct)
 
 
 def ends_of(figures: Figures, costs: Costs, chained: Any) -> Ends:
@@ -73,55 +76,66 @@ def ends_of(figures: Figures, costs: Costs, chained: Any) -> Ends:
     spaced = 1 - chained
     once = costs.once + spaced * figures.start + chained * (figures.chained_start + figures.crowded)
     of_launch = once + spaced * figures.dependent, once + chained * figures.late_start, once
-    return Ends(of_launch, np.array(chained * figures.crowded), np.array(spaced))
+    return Ends(np.array(of_launch), np.array(chained * figures.crowded), np.array(spaced))
 
 
 def microseconds(
     figures: Figures, costs: Costs, load: Load, order: Order, block: Block, ends: Ends
 ) -> Column:
     """Each row's time for each `Launch`, or only for the first if `order` rules the others out."""
-    loops = _main_loop(figures, costs, load, order, block)
+    shares = order[:1] if order.for_gpcs is None else order
+    times = np.empty((2 * len(shares) - 1, len(load.blocks)))
+    loops = _main_loop(figures, costs, load, shares, block, out=times[: len(shares)])
     if load.streams is not None:
         loops += costs.stream * load.streams
-    usual = loops[0]
-    early = usual - load.leaves_room * ends.relief
-    times = [early + ends.of_launch[0]]
+    usual, relief = times[Launch.FOR_L2], load.leaves_room * ends.relief
     if order.for_gpcs is not None:
-        by_gpc = loops[1]
-        times.append(by_gpc + ends.of_launch[1])
         # A launch that starts early finds SMs wherever they fall free, and so loses that order.
-        times.append(early + (by_gpc - usual) * ends.spaced + ends.of_launch[2])
-    return np.array(times)
+        either = np.subtract(times[Launch.FOR_GPCS], usual, times[Launch.FOR_GPCS_OR_EARLY])
+        either *= ends.spaced
+        either += usual
+        either -= relief
+    usual -= relief
+    times += ends.of_launch[: len(times)]
+    return times
 
 
-def _main_loop(figures: Figures, costs: Costs, load: Load, order: Order, block: Block) -> Column:
-    """Its time in each order."""
-    by_chance = block.by_chance * order.for_l2
-    limits = [
-        load.blocks * block.one_sm + load.changes * costs.tile,
-        load.mean_blocks * block.power,
-        load.reads * (costs.memory - costs.busy * load.busy) + figures.writes * load.writes,
-        (by_chance[0] + by_chance[1] + block.repeats) * load.gpc_blocks,
-    ]
-    if order.for_gpcs is not None:
-        by_design = block.distinct * order.for_gpcs
-        limits.append((by_design[0] + by_design[1] + block.repeats) * load.gpc_blocks)
-    raised = _raised(np.array(limits), figures.blend)
-    return _root(raised[0] + raised[1] + raised[2] + raised[3:], figures.blend)
+def _main_loop(
+    figures: Figures, costs: Costs, load: Load, shares: Sequence[Any], block: Block, out: Column
+) -> Column:
+    """Its time in each order, given the `shares` of the loads that are distinct in that order."""
+    limits = np.empty((3 + len(shares), len(load.blocks)))
+    one_sm, power, memory = limits[0], limits[1], limits[2]
+    np.multiply(load.blocks, block.one_sm, one_sm)
+    one_sm += load.changes * costs.tile
+    np.multiply(load.mean_blocks, block.power, power)
+    np.multiply(load.reads, costs.memory - costs.busy * load.busy, memory)
+    memory += figures.writes * load.writes
+    for place, (of_a, of_b) in enumerate(shares):
+        for_a, for_b = block.distinct[place]
+        link = np.multiply(for_a, of_a, limits[3 + place])
+        link += for_b * of_b
+        link += block.repeats
+        link *= load.gpc_blocks
+    _raise(limits, figures.blend)
+    common = one_sm + power + memory
+    for place in range(len(shares)):
+        np.add(common, limits[3 + place], out[place])
+    return _root(out, figures.blend)
 
 
-def _raised(x: Column, order: float) -> Column:
+def _raise(x: Column, order: float) -> Column:
     """It overwrites `x`. A power takes as long as ten squares, hence the shipped orders."""
     while order % 2 == 0:
         x, order = np.square(x, x), order // 2
-    return x if order == 1 else x**order
+    return x if order == 1 else np.power(x, order, x)
 
 
 def _root(x: Column, order: float) -> Column:
     """It overwrites `x`."""
     while order % 2 == 0:
         x, order = np.sqrt(x, x), order // 2
-    return x if order == 1 else x ** (1 / order)
+    return x if order == 1 else np.power(x, 1 / order, x)
 
 
 def load_of(
