@@ -215,7 +215,7 @@ def linear(  # type: ignore[misc]
             )
         # The weight is cast before it is transposed, since autocast keeps the casts of leaves only.
         if is_any_autocast_enabled():
-            x, weight, (bias,) = autocast.cast(x, weight, (bias,), out_dtype)
+            x, weight, bias = autocast.cast_layer(x, weight, bias, out_dtype)
         if is_function_mode_enabled() and has_only_a_default_device(x, weight, bias):
             with without_function_modes():
                 result = shortcut.repeat(x, weight, None, bias, way)

@@ -4,16 +4,18 @@ from typing import TypeVar
 
 import torch
 import torch.fx
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from bwkernels.pytorch.compiled import product
 from bwkernels.pytorch.conversion.kind import Limits
-from bwkernels.pytorch.conversion.layer import SETTINGS, Layer
+from bwkernels.pytorch.conversion.layer import SETTINGS, Layer, nested_like, rows_of
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
 from bwkernels.pytorch.conversion.walk import convert_modules
 from bwkernels.pytorch.functional import linear
+from bwkernels.pytorch.watchers import has_only_a_default_device
+from bwkernels.torch_private import is_function_mode_enabled, without_function_modes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,13 +28,10 @@ class Linear(Layer, nn.Linear):
     __constants__ = nn.Linear.__constants__ + SETTINGS
     stock_class = nn.Linear
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # TorchScript skips the inner `if`, and in `symbolic_trace` no attribute is ever `True`.
-        if not is_scripting():  # noqa: SIM102
-            if (self.is_plain or self.is_plain_for(input)) and input.is_nested is not True:
-                if is_dynamo_compiling() and isinstance(input, torch.Tensor):
-                    return product(input, self.weight.t(), self.bias)
-                return linear(input, self.weight, self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_scripting():  # noqa: SIM102  TorchScript then skips the inner `if`.
+            if self.is_plain or self.is_plain_for(input):
+                return _plain_forward(input, self.weight, self.bias)
         return self.general_forward(input, self.weight, self.bias)
 
     def weight_shape(self) -> tuple[int, int]:
@@ -40,6 +39,17 @@ class Linear(Layer, nn.Linear):
 
     def _get_name(self) -> str:
         return f"bwkernels.{type(self).__name__}"
+
+
+def _plain_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if is_dynamo_compiling() and isinstance(x, Tensor) and not x.is_nested:
+        return product(x, weight.t(), bias)
+    if is_function_mode_enabled() and has_only_a_default_device(x, weight, bias):
+        with without_function_modes():
+            return _plain_forward(x, weight, bias)
+    if x.is_nested is True:  # In `symbolic_trace`, no attribute is ever `True`.
+        return nested_like(x, linear(rows_of(x), weight, bias))
+    return linear(x, weight, bias)
 
 
 def replace_linears(

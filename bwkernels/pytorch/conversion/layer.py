@@ -60,7 +60,7 @@ class Layer(Converted):
             and not self.batch_invariant
             and x.is_cuda is True
             and x.dtype in FLOATS  # Autocast leaves float64 alone.
-            and torch.is_autocast_enabled("cuda")
+            and torch.is_autocast_enabled()  # Unnamed, it is CUDA's.
             and child_of(self, "weight") is None
         )
 
@@ -166,7 +166,7 @@ def _eager_product(
 ) -> Tensor:
     if was_float32 and isinstance(weight, Tensor) and not takes(weight.dtype, x.device):
         return F.linear(x, weight, bias)
-    rows = _rows_of(x) if x.is_nested else x
+    rows = rows_of(x) if x.is_nested else x
     limits: dict[str, Any]
     limits = {"use_2cta": use_2cta, "batch_invariant": batch_invariant, "max_sms": max_sms}
     y: Tensor | None
@@ -174,7 +174,7 @@ def _eager_product(
         y = linear(rows, weight, bias, **limits)
     elif (y := quantized_shortcut.run(rows, [(weight, bias)], None, limits)) is None:
         y = quantized_product.product(rows, weight.tensor(), bias, weight.activations, limits)
-    return _nested_like(x, y) if x.is_nested else y
+    return nested_like(x, y) if x.is_nested else y
 
 
 def may_be_bypassed(layer: Any, x: Any) -> bool:
@@ -210,15 +210,15 @@ def _allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _rows_of(nested: Tensor) -> Tensor:
+def rows_of(nested: Tensor) -> Tensor:
     """The sequences of a nested tensor, one after another in a dense one."""
     if nested.layout == torch.jagged:
         return nested.values()
     return torch.cat([part.reshape(-1, part.shape[-1]) for part in nested.unbind()])
 
 
-def _nested_like(nested: Any, rows: Tensor) -> Tensor:
-    """The inverse of `_rows_of`, for rows of any width."""
+def nested_like(nested: Any, rows: Tensor) -> Tensor:
+    """The inverse of `rows_of`, for rows of any width."""
     if nested.layout == torch.jagged:
         ragged = [
             isinstance(size, torch.SymInt) and size.node.is_nested_int() for size in nested.shape
