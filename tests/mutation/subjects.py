@@ -234,6 +234,8 @@ SUBJECTS = {
         HOPPER, (64, 32, 96), 1, (64, 16, 16), inputs=gathered_along_k, **_DYNAMIC
     ),
     "hopper masked": subject(HOPPER, (128, 16, 64), 2, (64, 16, 16), (2, 1), inputs=masked),
+    "borrowing": subject(HOPPER, (256, 768, 256), 2, (256, 192, 64), (1, 2), stages=4),
+    "borrowing, unaligned": subject(HOPPER, (256, 197, 256), 1, (256, 192, 64), stages=4),
     "stream-K": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), **_STREAM_K),
     "stream-K in turn": subject(HOPPER, (64, 32, 160), 5, (64, 16, 16), free_sms=1, **_STREAM_K),
     "promoting": subject(HOPPER, (64, 32, 768), 1, (64, 16, 256), inputs=fp8),

@@ -54,6 +54,10 @@ SURVIVORS = {
     },
     HOPPER: {
         **_EITHER,
+        "sm90/epilogue.py take bar: removed": (
+            "the emulator ends a warpgroup's MMAs together. The ISA promises a warp only that its "
+            "own have ended, so the barrier stays"
+        ),
         "device/stream_k.py combine st: CTA scope": _RESET_COMES_LAST,
         "device/stream_k.py combine st: weak": _RESET_COMES_LAST,
         "quantizer/device/agreement.py _leave st: CTA scope": _RESET_COMES_LAST,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bwkernels.gemm.choose import gpcs
-from bwkernels.gemm.choose.cost import model
+from bwkernels.gemm.choose.cost import model, power
 from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
@@ -23,6 +23,7 @@ CHAINED = 0.25
 # A fixed schedule of several waves takes nearly twice as long while another kernel holds a few
 # SMs. So beyond the first microseconds of a product, it has to be this much quicker to be chosen.
 _FIXED_SCHEDULE_FREE, _FIXED_SCHEDULE_MARGIN = np.array(60.0), 0.03
+_LATE_RESORT = 1e8  # Microseconds. Only a kernel that spills is worse.
 _PREFETCH_BYTES = 64 * 1024  # For each CTA.
 _LARGEST_ORDERED_CLUSTER = 4
 
@@ -70,7 +71,14 @@ class Ranker:
             most_tiles = np.full_like(most_tiles, np.inf if gpc_order else 0)
         self._sharing, self._only_by_gpc = Sharing(table, device, most_tiles), bool(gpc_order)
         self._largest_by_gpc = float((most_tiles * table.cluster_area).max())
-        self._ends = model.ends_of(figures, self._costs, CHAINED)
+        self._ends = self._ends_at_limit = model.ends_of(figures, self._costs, CHAINED)
+        # Power was timed only beside the tiles that borrow their staging buffers. Those gain
+        # nothing short of its limit, so there their launch is priced out of the choice.
+        self._slowdowns = None
+        if table.borrows_staging.any() and not table.borrows_staging.all():
+            self._slowdowns = power.slowdowns(table.traits)
+            of_launch = self._ends.of_launch + _LATE_RESORT * table.borrows_staging
+            self._ends = self._ends._replace(of_launch=of_launch)
         # A model's N fills every tile, and only M changes while it serves.
         side = table.longest_side
         self._fillings = {(m, side): self._filled(m, side) for m in range(M_STEP, side + 1, M_STEP)}
@@ -103,7 +111,11 @@ class Ranker:
         sides = self.table.within_tiles(problem)
         block, too_wide = self._fillings.get(sides) or self._filled(*sides)
         parts, load, order = self.workload(problem, by_gpc)
-        times = model.microseconds(self._figures, self._costs, load, order, block, self._ends)
+        is_at_limit = self._slowdowns is not None and power.is_at_limit(problem)
+        ends = self._ends_at_limit if is_at_limit else self._ends
+        times = model.microseconds(self._figures, self._costs, load, order, block, ends)
+        if is_at_limit:
+            times *= self._slowdowns
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE.item():
             usual, margin = times[0], self._margin * np.sign(load.changes)  # Of several waves.
             usual += margin * (np.maximum(usual, _FIXED_SCHEDULE_FREE) - _FIXED_SCHEDULE_FREE)

@@ -47,9 +47,8 @@ class Chained(Accumulator, ABC):
         `release` is called as soon as the stage before has been read. A tile's first has none.
         """
 
-    def finish(self, release: Release) -> None:
+    def finish(self) -> None:
         self.registers.set(*wgmma.wait(self.registers.get()))
-        release()
 
 
 def accumulator_of(

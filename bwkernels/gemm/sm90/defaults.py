@@ -3,12 +3,14 @@
 import functools
 
 from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.spec.elements import bits
 from bwkernels.gemm.spec.entry import kernel
 from bwkernels.gemm.spec.kernel import Signature
 
 _ALONE, _PAIR, _ROW_PAIR = (1, 1), (2, 1), (1, 2)
 _swapped = functools.partial(kernel, swap_ab=True)
 _dynamic = functools.partial(kernel, cluster=_PAIR, scheduler="dynamic")
+_largest = functools.partial(_dynamic, 256, 192, 64, max_trim=32)
 
 # Kept from 170 candidates that were timed on an H100, as those with which the cost model lost the
 # least over 800 shapes. Swapped, a trimmed tile fits any number of tokens; otherwise it fills the
@@ -48,6 +50,14 @@ _16_BIT = (
     # With so few stages, two CTAs share an SM.
     *(_swapped(64, 32, 128, split_k=split, max_trim=24, stages=4) for split in (1, 2, 3, 4)),
 )
+# The largest tile that has four stages loads the least, which pays at the power limit. Its two
+# kernels take the places of those above that are missed least.
+_LARGEST = {
+    kernel(128, 256, 64, _PAIR, max_trim=56): _dynamic(
+        256, 192, 64, cluster=_ROW_PAIR, max_trim=32
+    ),
+    kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
+}
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
 # Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
 # along the ragged dimension pads each group twice as much, which only the widest tile makes up for.
@@ -77,9 +87,14 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
         return *_GROUPED, _dynamic(128, 192, 64, cluster=_ALONE)
     if signature.ragged:
         return _GROUPED
+    dense = _16_BIT
+    # Other types were not timed with that tile, and it would leave these long epilogues exposed.
+    has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
+    if bits(signature.a_dtype) == 16 and not (reads_matrix or has_softmax or signature.quantizes):
+        dense = tuple(_LARGEST.get(config, config) for config in dense)
     is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
     if is_weight_gradient and (reads_matrix or signature.out_dtype.itemsize > 2):
         # Only ping-pong hides these stores, and its trimmed tiles would split B's lines in L2. So
         # either side may take the 192 columns, which would waste a ninth of a hidden size of 1024.
-        return *_16_BIT, _dynamic(128, 192, 64, pingpong=True, swap_ab=True)
-    return _16_BIT
+        return *dense, _dynamic(128, 192, 64, pingpong=True, swap_ab=True)
+    return dense

@@ -5,17 +5,21 @@ another warpgroup has work for them (ping-pong). But rounded to 16 bits a tile t
 registers, and can wait beside the next one's sums, to leave one piece for each K block.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Boolean, Int32
 
-from bwkernels.dsl import Registers, jit
+from bwkernels import sync
+from bwkernels.dsl import Registers, divide, jit, ptx
 from bwkernels.gemm.device.epilogue.fusion import Fetched
 from bwkernels.gemm.device.epilogue.warp import Epilogue
-from bwkernels.gemm.device.work import Work
+from bwkernels.gemm.device.load.operand import Stages
+from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator
 from bwkernels.schedulers.static import StaticTiles
+
+_FIRST_GROUP_BARRIER = 4  # The lower numbers are the whole CTA's and those of `Stagger`.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,33 @@ class AtOnce:
 
     def flush_unless(self, more_steps: Boolean) -> None:
         """Do nothing, for the same reason."""
+
+
+@dataclass(frozen=True)
+class ThroughLastSlot(AtOnce):
+    """Stages a tile's pieces in its last slot of the operand ring, and only then frees that slot.
+
+    The largest tiles need all of shared memory for four stages. Each warpgroup overwrites only its
+    own rows of A, so the other one may still be multiplying.
+    """
+
+    a: Stages
+    operands: sync.Cursor
+    place: Place
+    warp: Int32
+
+    def take(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        spec, slot = self.place.spec, self.operands.previous()
+        # This warp's buffers hold rows of the group's other warps, whose MMAs must have ended too.
+        ptx("bar.sync $0, 128;", _FIRST_GROUP_BARRIER + divide(self.warp, 4)[0])
+        base = self.a.address(slot.stage) + self.warp * spec.lendable_bytes
+        store = self.epilogue.store.staging_at(base)
+        replace(self.epilogue, store=store).write_tile(accumulator, work, fetched)
+        store.finish()
+        # All lanes' accesses, and the stores' reads, must come before TMA refills the slot.
+        sync.sync_warp()
+        sync.fence_proxy_async_release()
+        sync.mbarrier_arrive_mask(slot.empty, self.place.suppliers())
 
 
 @dataclass(frozen=True)

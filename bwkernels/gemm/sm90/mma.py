@@ -17,7 +17,7 @@ from bwkernels.gemm.device.stream_k import Partials
 from bwkernels.gemm.device.sum_scales import ScaleReader
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Release, accumulator_of
-from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred, DeferredButLast
+from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred, DeferredButLast, ThroughLastSlot
 from bwkernels.gemm.sm90.fragments import TileScales
 from bwkernels.gemm.sm90.scaled import scaled
 from bwkernels.gemm.sm90.stagger import Stagger
@@ -66,6 +66,8 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     epilogue = Epilogue.of_warp(plan, shared, warp, row, Int32(0))
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
     stores = _stores(plan, epilogue, tiles)
+    if cutlass.const_expr(spec.borrows_staging):
+        stores = ThroughLastSlot(epilogue, shared.a, operands, place, warp)
     trim = Trim.of(spec, shared.b, plan.grid.width)
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
@@ -131,7 +133,9 @@ def _multiply_tile(
         stores.step()
     turns.pass_on()
     stagger.let_next_go()
-    accumulator.finish(_release_of_last(operands, place))
+    accumulator.finish()
+    if cutlass.const_expr(not place.spec.borrows_staging):
+        _release_of_last(operands, place)()
 
 
 @jit

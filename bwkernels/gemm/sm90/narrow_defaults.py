@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import torch
-
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.sm90 import defaults as hopper
 from bwkernels.gemm.sm90 import scaled_defaults
@@ -86,8 +84,7 @@ def kernels(signature: Signature, fast_accum: bool) -> tuple[GemmConfig, ...]:
         return _WIDENING
     if signature.a_dtype in FP8 and not fast_accum:
         return _PROMOTING
-    halves = dataclasses.replace(signature, a_dtype=torch.bfloat16, b_dtype=torch.bfloat16)
-    return tuple(_same_bytes(config, signature.a_dtype) for config in hopper.kernels(halves))
+    return tuple(_same_bytes(config, signature.a_dtype) for config in hopper.kernels(signature))
 
 
 def _same_bytes(config: GemmConfig, element: Element) -> GemmConfig:

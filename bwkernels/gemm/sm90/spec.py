@@ -187,6 +187,17 @@ class Sm90Spec(KernelSpec):
         return fits and halves and not (self.pingpong or self.split_k > 1 or self.inputs_to_stream)
 
     @property
+    def lendable_bytes(self) -> int:
+        """A quarter of its warpgroup's rows of A, which no other warpgroup reads."""
+        types = self.signature
+        is_plain = not (types.converts or self.promotes or types.ragged or self.inputs_to_stream)
+        is_shared_out = self.split_k > 1 or self.stream_k
+        is_in_one_piece = self.a.panels == 1 or not self.a.k_major
+        if self.stores == "exposed" and is_plain and is_in_one_piece and not is_shared_out:
+            return self.a.bytes // self.epilogue_warps
+        return 0
+
+    @property
     def has_cheap_epilogue(self) -> bool:
         # The assembler prepares the inputs ahead of both copies, which takes a few more registers.
         needed = self.held_registers + self.fetched_registers + self.matrix_registers
@@ -215,8 +226,9 @@ class Sm90Spec(KernelSpec):
     def lead(self, width: int, *, is_one_wave: bool) -> int:
         if not self.staggers or self.tile[0] * width < _LEAST_STAGGERED:
             return 0
-        # A warpgroup that waits holds its slots, which delays the loads for a next tile.
-        blocks = 3 if is_one_wave and not self.promotes else 2
+        # A warpgroup that waits holds its slots, which delays the loads for a next tile. The
+        # largest tiles' stores take so long that it pays all the same.
+        blocks = 3 if (is_one_wave or self.accumulators > 128) and not self.promotes else 2
         return min(blocks, self.allotment(width).stages - 1)
 
     @property

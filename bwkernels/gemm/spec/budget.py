@@ -20,6 +20,7 @@ SHARED_CAPACITY_OF_TWO = 113 * 1024  # Each, since the GPU keeps a kilobyte for 
 _MAX_STAGING_BUFFERS = 4
 _MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
 _MAX_TRIMMED_STAGES = 16
+_ENOUGH_STAGES = 4  # With fewer, the MMAs of even the largest tile wait for their loads.
 
 
 class Budget(Pieces):
@@ -27,7 +28,7 @@ class Budget(Pieces):
 
     @property
     def shared_bytes(self) -> int:
-        return self._shared_bytes(self.stages, self.staging_buffers, self.input_buffers)
+        return self._shared_bytes(self.stages, self._own_staging_buffers, self.input_buffers)
 
     def _shared_bytes(self, stages: int, staging_buffers: int, input_buffers: int = 0) -> int:
         slot = self.a.stage_bytes + self.b.stage_bytes + self.scale_bytes + 16  # and two barriers
@@ -68,9 +69,25 @@ class Budget(Pieces):
         return stages * self.stage_steps
 
     def most_stages(self) -> int:
-        """The deepest pipeline that leaves each epilogue warp one staging buffer."""
-        stage = self._shared_bytes(1, 1) - self._shared_bytes(0, 1)
-        return (SHARED_CAPACITY - self._shared_bytes(0, 1)) // stage
+        """The deepest pipeline that leaves each epilogue warp a staging buffer, or lends it one."""
+        most = self._stages_beside(staging_buffers=1)
+        if self.lendable_bytes < self.staging_buffer_bytes:
+            return most
+        return max(most, min(self._stages_beside(staging_buffers=0), _ENOUGH_STAGES))
+
+    def _stages_beside(self, staging_buffers: int) -> int:
+        rest = self._shared_bytes(0, staging_buffers)
+        return (SHARED_CAPACITY - rest) // (self._shared_bytes(1, staging_buffers) - rest)
+
+    @property
+    def lendable_bytes(self) -> int:
+        """How much of a tile's last stage an epilogue warp could take for its staging buffers."""
+        return 0
+
+    @cached_property
+    def borrows_staging(self) -> bool:
+        """Whether the stages leave no room for staging buffers, so that a stage has to serve."""
+        return self._stages_beside(staging_buffers=1) < self.stages <= self.most_stages()
 
     def default_stages(self) -> int:
         """The most stages, or one fewer where that makes room for streamed inputs."""
@@ -96,7 +113,7 @@ class Budget(Pieces):
     @property
     def buffer_bytes(self) -> int:
         """The size of the operands' stages and the staging buffers together."""
-        staging = self.epilogue_warps * self.staging_buffers * self.staging_buffer_bytes
+        staging = self.epilogue_warps * self._own_staging_buffers * self.staging_buffer_bytes
         return self.stages * (self.a.stage_bytes + self.b.stage_bytes) + staging
 
     def allotment(self, width: int) -> Allotment:
@@ -109,6 +126,7 @@ class Budget(Pieces):
         rows = self.b.loaded_rows(width // self.group)
         b = round_up(self.b.bytes * rows // self.b.rows, SWIZZLE_PERIOD)
         slot, staging = self.a.stage_bytes + b, self.epilogue_warps * self.staging_buffer_bytes
+        staging *= not self.borrows_staging
         stages = min((self.buffer_bytes - staging) // slot, max(self.stages, _MAX_TRIMMED_STAGES))
         all_fit = stages * slot + self.staging_buffers * staging <= self.buffer_bytes
         return Allotment(stages, b, self.staging_buffers if all_fit else 1)
@@ -127,8 +145,14 @@ class Budget(Pieces):
         """The buffers in which an epilogue warp stages its stores: as many as there is room for."""
         spare = SHARED_CAPACITY - self._shared_bytes(self.stages, 0, self.input_buffers)
         fitting = spare // (self.epilogue_warps * self.staging_buffer_bytes)
+        if self.borrows_staging:
+            fitting = self.lendable_bytes // self.staging_buffer_bytes
         stores = len(self.pieces) * self.signature.outputs
         return max(1, min(fitting, stores, _MAX_STAGING_BUFFERS))
+
+    @property
+    def _own_staging_buffers(self) -> int:
+        return 0 if self.borrows_staging else self.staging_buffers
 
     @cached_property
     def _streamable_inputs(self) -> tuple[Input, ...]:

@@ -4,7 +4,7 @@ Each warp stages and stores its own pieces, so the epilogue has no barrier betwe
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -98,6 +98,10 @@ class Store:
             staging = Staging(staging.base, Int32(spec.staging_buffers))
         base = staging.base + warp * staging.buffers * spec.staging_buffer_bytes
         return cls(spec, results, Staging(base, staging.buffers), Registers.holding(0))
+
+    def staging_at(self, base: Int32) -> "Store":
+        """Give the same store, with this warp's buffers at another address."""
+        return replace(self, staging=Staging(base, self.staging.buffers))
 
     @property
     def result(self) -> Result:

@@ -75,7 +75,7 @@ def _load_blocks(
 
 def _follow_readers(plan: Plan) -> None:
     """Order the next loads after the threads that read this slot. Completed MMAs need no fence."""
-    if not (plan.spec.signature.converts or plan.spec.mask_warps):
+    if not (plan.spec.signature.converts or plan.spec.mask_warps or plan.spec.borrows_staging):
         return
     sync.fence_acquire_shared()
     if plan.spec.load_warp_fences_reads:  # The readers have only released, and are in this CTA.
@@ -118,7 +118,7 @@ def _load_slot(
 
     for slice, when in place.a_slices():
         a = to(shared.a, slice, place.a_sharers(), when)
-        plan.a.load(work, work.row, k_block, a, barrier, filled)
+        plan.a.load(work, work.row, k_block, a, barrier, _may_keep_a(plan, filled))
         if plan.scales:
             a = to(shared.scales[0], slice, place.a_sharers(), when)
             plan.scales[0].load(work, work.row, k_block, a, barrier)
@@ -127,6 +127,11 @@ def _load_slot(
     if plan.scales:
         b = to(shared.scales[1], place.m, place.column())
         plan.scales[1].load(work, work.column, k_block, b, barrier)
+
+
+def _may_keep_a(plan: Plan, filled: bool) -> bool:
+    """Whether A's rows beyond the edge may stay as they are. A staged result must be replaced."""
+    return filled and not plan.spec.borrows_staging
 
 
 def full_barrier(place: Place, slot: sync.Slot) -> Int32:
@@ -138,7 +143,7 @@ def full_barrier(place: Place, slot: sync.Slot) -> Int32:
 def _slot_bytes(plan: Plan, place: Place, work: Work, filled: bool) -> Int32:
     """What this CTA's full barrier expects."""
     ctas = 2 if plan.spec.leader_awaits_loads else 1
-    a = plan.a.bytes(work.row, ctas, filled)
+    a = plan.a.bytes(work.row, ctas, _may_keep_a(plan, filled))
     b = plan.b.bytes(b_row(plan, place, work), ctas, filled)
     return a + b + ctas * plan.spec.scale_bytes
 
