@@ -175,7 +175,7 @@ def test_a_plans_config_still_works_with_another_tile(arch):
 
 
 def test_adding_c_avoids_the_tiles_that_would_spill():
-    shape = 8192, 28672, 4096
+    shape = 4096, 32768, 512
     c = torch.empty(shape[:2], dtype=torch.bfloat16, device="meta")
     assert explain(HOPPER, *shape)._spec.accumulators > 192
     assert explain(HOPPER, *shape, c=c)._spec.accumulators <= 192

@@ -82,8 +82,9 @@ def test_the_choice_knows_the_cost_of_promoting_and_widening(a_dtype, sizes, til
 
 @pytest.mark.parametrize("is_last_sum", [False, True])
 def test_a_weights_gradient_in_float32_hides_its_stores_and_pads_no_hidden_size(is_last_sum):
-    slopes, x = (torch.empty(4096, n, dtype=BF16, device="meta") for n in (87040, 1024))
-    sums = torch.empty(87040, 1024, device="meta")
+    """The product is short of the power limit, at which a wider tile can pay."""
+    slopes, x = (torch.empty(4096, n, dtype=BF16, device="meta") for n in (21632, 1024))
+    sums = torch.empty(21632, 1024, device="meta")
     epilogue = {"c": sums} if is_last_sum else {"out": sums}
     config = bwkernels.explain(slopes.t(), x, "sm_90a", **epilogue).config
     assert config.pingpong and config.swap_ab and config.tile[:2] == (128, 192)
