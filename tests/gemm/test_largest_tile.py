@@ -89,5 +89,10 @@ def test_a_plain_call_takes_it_only_at_the_power_limit(sizes, is_taken):
     assert spec_of(*sizes).borrows_staging == is_taken
 
 
-def test_a_long_product_of_other_types_does_not_take_it():
-    assert spec_of(8192, 38016, 4096, torch.int8).tile[:2] != (256, 192)
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": torch.int8}, {"config": GemmConfig(stream_k=True)}],
+    ids=["int8", "stream-K"],
+)
+def test_other_types_and_a_kernel_that_would_spill_do_not_take_it(options):
+    assert spec_of(8192, 38016, 8192, **options).tile[:2] != (256, 192)

@@ -34,6 +34,7 @@ _STREAM_K_DELAY = 128  # In columns of sums. With scales, stream-K's loop was ti
 _LEAST_STAGGERED = 128 * 128
 _MOST_HELD_IN_TWO_EPILOGUES = 200  # Registers, with the inputs.
 _MOST_HELD_IN_GROUPS = 196  # Registers, with the inputs. With 200, a grouped kernel spills four.
+_MOST_SUMS_WITH_STREAM_K = 184  # Registers. With 192, adding up the partial sums spills.
 _MOST_HELD_STAGGERED = 196  # Registers. The lead takes two more through the loop over K.
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -275,6 +276,8 @@ class Sm90Spec(KernelSpec):
         halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
         needed -= halves * self.result_pieces[0].registers // 2  # They stay packed until needed.
         needed += _GROUP_REGISTERS if self.signature.ragged else 0
+        if self.stream_k and self.accumulators > _MOST_SUMS_WITH_STREAM_K:
+            return True
         return needed + _BOOKKEEPING_REGISTERS > self.consumer_registers
 
     @property
