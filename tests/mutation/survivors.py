@@ -58,6 +58,7 @@ SURVIVORS = {
             "the emulator ends a warpgroup's MMAs together. The ISA promises a warp only that its "
             "own have ended, so the barrier stays"
         ),
+        "sm90/stagger.py hold bar: removed": "it only delays a warpgroup, and guards no data",
         "device/stream_k.py combine st: CTA scope": _RESET_COMES_LAST,
         "device/stream_k.py combine st: weak": _RESET_COMES_LAST,
         "quantizer/device/agreement.py _leave st: CTA scope": _RESET_COMES_LAST,
