@@ -79,6 +79,14 @@ def test_a_tile_borrows_only_if_that_gives_it_a_fourth_stage(tile, stages, borro
         spec_of(512, 512, 512, config=GemmConfig(tile=tile, stages=stages + 1))
 
 
+def test_no_tile_borrows_buffers_that_the_swizzle_would_find_misaligned():
+    """Three stages of this tile would fit, but each warp would get 4.5 KiB of the last."""
+    a, b = operands(64, 64, 64, "tn")
+    config = GemmConfig(tile=(128, 128, 144))
+    plan = bwkernels.explain(a, b, HOPPER, config=config, out_dtype=torch.float32)
+    assert plan.config.stages == 2
+
+
 @pytest.mark.parametrize(
     ("sizes", "is_taken"),
     [((8192, 38016, 4096), True), ((1024, 6336, 4096), False), ((512, 38016, 8192), False)],

@@ -53,9 +53,7 @@ _16_BIT = (
 # The largest tile that has four stages loads the least, which pays at the power limit. Its two
 # kernels take the places of those above that are missed least.
 _LARGEST = {
-    kernel(128, 256, 64, _PAIR, max_trim=56): _dynamic(
-        256, 192, 64, cluster=_ROW_PAIR, max_trim=32
-    ),
+    kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.

@@ -12,7 +12,7 @@ from bwkernels import switches
 from bwkernels.gemm.spec.elements import E2M1, INT4, Element, name
 from bwkernels.gemm.spec.epilogue import Input
 from bwkernels.gemm.spec.kernel import KernelSpec, Signature
-from bwkernels.gemm.spec.layout import Piece, ceil_div
+from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, Piece, ceil_div
 
 MMA_M = 64
 PROMOTION_K = 128  # The most fp8 products that the tensor core sums, unless `fast_accum`.
@@ -193,10 +193,10 @@ class Sm90Spec(KernelSpec):
         types = self.signature
         is_plain = not (types.converts or self.promotes or types.ragged or self.inputs_to_stream)
         is_shared_out = self.split_k > 1 or self.stream_k
-        is_in_one_piece = self.a.panels == 1 or not self.a.k_major
-        if self.stores == "exposed" and is_plain and is_in_one_piece and not is_shared_out:
-            return self.a.bytes // self.epilogue_warps
-        return 0
+        # Those rows must lie in one piece, and each share must start a period of the swizzle.
+        share = self.a.bytes // self.epilogue_warps
+        suits = (self.a.panels == 1 or not self.a.k_major) and share % SWIZZLE_PERIOD == 0
+        return share if self.stores == "exposed" and is_plain and suits and not is_shared_out else 0
 
     @property
     def has_cheap_epilogue(self) -> bool:
