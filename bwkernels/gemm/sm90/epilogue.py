@@ -17,6 +17,7 @@ from bwkernels.gemm.device.epilogue.warp import Epilogue
 from bwkernels.gemm.device.load.operand import Stages
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator
+from bwkernels.gemm.sm90.release import release_after_own_accesses
 from bwkernels.schedulers.static import StaticTiles
 
 _FIRST_GROUP_BARRIER = 4  # The lower numbers are the whole CTA's and those of `Stagger`.
@@ -61,11 +62,8 @@ class ThroughLastSlot(AtOnce):
         base = self.a.address(slot.stage) + self.warp * spec.lendable_bytes
         store = self.epilogue.store.staging_at(base)
         replace(self.epilogue, store=store).write_tile(accumulator, work, fetched)
-        store.finish()
-        # All lanes' accesses, and the stores' reads, must come before TMA refills the slot.
-        sync.sync_warp()
-        sync.fence_proxy_async_release()
-        sync.mbarrier_arrive_mask(slot.empty, self.place.suppliers())
+        store.finish()  # The stores' reads must come before TMA refills the slot.
+        release_after_own_accesses(slot, self.place)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Release, accumulator_of
 from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred, DeferredButLast, ThroughLastSlot
 from bwkernels.gemm.sm90.fragments import TileScales
+from bwkernels.gemm.sm90.release import release_after_own_accesses
 from bwkernels.gemm.sm90.scaled import scaled
 from bwkernels.gemm.sm90.stagger import Stagger
 from bwkernels.gemm.sm90.wgmma import Trim
@@ -65,9 +66,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     row = part * spec.group_rows + warp_rows * warp_in_group
     epilogue = Epilogue.of_warp(plan, shared, warp, row, Int32(0))
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
-    stores = _stores(plan, epilogue, tiles)
-    if cutlass.const_expr(spec.borrows_staging):
-        stores = ThroughLastSlot(epilogue, shared.a, operands, place, warp)
+    stores = _stores(plan, shared, epilogue, tiles, operands, warp)
     trim = Trim.of(spec, shared.b, plan.grid.width)
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
@@ -247,23 +246,13 @@ def _release_of_last(
     """Give what frees the slot before the current one. Only a trimmed tile's may not exist."""
     finished = operands.previous()
     if place.spec.signature.converts:
-        return partial(_release_after_own_reads, finished, place)
+        return partial(release_after_own_accesses, finished, place)
 
     def release() -> None:
         # Only the MMAs have read it, and completed MMAs need no fence.
         sync.mbarrier_arrive_mask(finished.empty, place.suppliers(), when=exists)
 
     return release
-
-
-def _release_after_own_reads(slot: sync.Slot, place: Place) -> None:
-    """Free a slot from which the lanes loaded A. All their loads must come before TMA's refill."""
-    sync.sync_warp()
-    if place.spec.load_warp_fences_reads:  # The arrive releases the loads to that warp.
-        sync.mbarrier_arrive(slot.empty, when=sync.elect_one())
-    else:
-        sync.fence_proxy_async_release()
-        sync.mbarrier_arrive_mask(slot.empty, place.suppliers())
 
 
 @jit
@@ -282,7 +271,11 @@ def _scale_reader(shared: Shared, row: Int32) -> ScaleReader | None:
     return None if shared.sum_scales is None else shared.sum_scales.reader(row, Int32(0))
 
 
-def _stores(plan: Plan, epilogue: Epilogue, tiles: Tiles) -> AtOnce | Deferred:
+def _stores(
+    plan: Plan, shared: Shared, epilogue: Epilogue, tiles: Tiles, operands: sync.Cursor, warp: Int32
+) -> AtOnce | Deferred:
+    if plan.spec.borrows_staging:
+        return ThroughLastSlot(epilogue, shared.a, operands, Place.here(plan.spec), warp)
     if not plan.spec.defers_stores:
         return AtOnce(epilogue)
     deferred = Deferred.empty(epilogue)
