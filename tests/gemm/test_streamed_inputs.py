@@ -107,8 +107,10 @@ C = Input("c", BF16, "mn", factor="beta", is_tiled=True)
 def test_streaming_costs_at_most_one_stage():
     for arch in (HOPPER, BLACKWELL):
         for plain, spec in zip(specs(arch, ()), specs(arch, (C,)), strict=True):
-            if not plain.borrows_staging:  # With a matrix, another tile takes that one's place.
-                assert 0 <= plain.stages - spec.stages <= bool(spec.streamed_inputs)
+            if plain.borrows_staging:  # With a matrix, another tile takes that one's place.
+                like = {name: getattr(spec, name) for name in ("tile", "cluster", "max_trim")}
+                (plain,) = specs(arch, (), **like)
+            assert 0 <= plain.stages - spec.stages <= bool(spec.streamed_inputs)
             assert not plain.input_buffers
     (spec,) = specs(BLACKWELL, (C,), tile=(256, 256, 64))
     assert (spec.stages, spec.streamed_inputs) == (6, (C,))
