@@ -44,6 +44,9 @@ _PLACES = (
     "quantizer/__init__.py",
     "quantizer/spec.py",
     "quantizer/device/*.py",
+    "rotary/__init__.py",
+    "rotary/spec.py",
+    "rotary/kernel.py",
     "runtime/compiler.py",
 )
 # `ast` would take a tenth of a second, and its trees differ between versions of Python. A test

@@ -8,6 +8,7 @@ import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.gemm.choose.heuristics import default_configs
 from bwkernels.machine_code import IssueLoop, analyse, inspect
+from bwkernels.rotary.spec import RotarySpec
 from bwkernels.runtime import cache
 from bwkernels.runtime.device import flagship
 from bwkernels.runtime.targets import on_meta
@@ -178,6 +179,13 @@ def test_hoppers_widest_grouped_tile_does_not_spill_with_a_bias(cluster):
         bwkernels.grouped_mm(a, a.new_empty(8, 2880, 2880), offs=offs, bias=bias, config=config)
     (recipe,) = set(recipes)
     assert inspect(cache.fetch(recipe).cubin).failures() == []
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_rotary_kernel_passes_the_gates(arch, dtype):
+    assert inspect(cache.fetch(RotarySpec(arch, *[dtype] * 4)).cubin).failures() == []
 
 
 def clamped_gate(gate, up):

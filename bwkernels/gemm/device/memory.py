@@ -35,12 +35,17 @@ def widened(dtype: torch.dtype, words: list[Int32]) -> list[Float32]:
     return [x for word in words for x in ptx(text, word, returns=[Float32] * count, pure=True)]
 
 
+def packed(dtype: torch.dtype, values: list[Any]) -> list[Any]:
+    """The words that hold the values, rounded to `dtype`."""
+    if dtype.itemsize == 4:
+        return values
+    pack = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [ptx(pack, *pair, returns=[Int32], pure=True)[0] for pair in pairs]
+
+
 def store_vector(dtype: torch.dtype, address: Int64, values: list[Any], when: Any = True) -> None:
-    if dtype.itemsize == 2:
-        pack = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-        pairs = zip(values[::2], values[1::2], strict=True)
-        values = [ptx(pack, *pair, returns=[Int32], pure=True)[0] for pair in pairs]
-    ptx(f"st.global.v4.b32 [$0], {registers(1, 4)};", address, *values, when=when)
+    ptx(f"st.global.v4.b32 [$0], {registers(1, 4)};", address, *packed(dtype, values), when=when)
 
 
 def store_one(dtype: torch.dtype, address: Int64, value: Float32, when: Any) -> Float32:
