@@ -37,6 +37,7 @@ from bwkernels.runtime.targets import on_meta
 
 STOCK, OURS, FUSED = "PyTorch", "bwkernels", "bwkernels with fuse_loss"
 NORMS, BOTH = "bwkernels with fuse_norms", "bwkernels with fuse_loss and fuse_norms"
+UNTURNED = "bwkernels with fuse_rotary=False"
 PARTS = ("warm-up", "eager", "training", "compiled", "compiled-training")
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -94,10 +95,10 @@ def build_models(arguments: argparse.Namespace) -> Models:
     with torch.device("cpu" if arguments.emulate else "cuda"):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     models = {STOCK: stock}
-    for name in (OURS, FUSED, NORMS, BOTH):
+    for name in (OURS, UNTURNED, FUSED, NORMS, BOTH):
         models[name] = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
         flags = {flag: flag in name for flag in ("fuse_loss", "fuse_norms")}
-        report = bwkernels.convert(models[name], **flags)
+        report = bwkernels.convert(models[name], **flags, fuse_rotary=name != UNTURNED)
         if report.skipped:
             sys.exit(f"not all of the model was converted:\n{report}")
     return models
@@ -262,13 +263,14 @@ def main() -> None:
         print(f"\n| Task | {STOCK} | {OURS} | Speed-up |\n|---|---|---|---|")
         if "training" in arguments.only:
             time_training(models, arguments, compiled=False)
-        pair = {name: models[name] for name in (STOCK, OURS)}  # The compiler fuses loss and norms.
+        pair = {name: models[name] for name in (STOCK, OURS)}  # The compiler fuses the rest.
         if "compiled-training" in arguments.only:
             time_training(pair, arguments, compiled=True)
         for model in models.values():
             model.eval()
         if "eager" in arguments.only:
-            time_generation(pair | {NORMS: models[NORMS]}, arguments, compiled=False)
+            others = {name: models[name] for name in (UNTURNED, NORMS)}
+            time_generation(pair | others, arguments, compiled=False)
         if "compiled" in arguments.only:
             time_generation(pair, arguments, compiled=True)
 

@@ -1,5 +1,6 @@
 """`convert`, and the list of the kinds of module that it takes."""
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from bwkernels.integrations import experts
-from bwkernels.pytorch.conversion import fused, mlp, norm
+from bwkernels.pytorch.conversion import attention, fused, mlp, norm
 from bwkernels.pytorch.conversion.experts.router import RouterKind
 from bwkernels.pytorch.conversion.kind import Fuser, Kind, Limits
 from bwkernels.pytorch.conversion.layer_kind import LayerKind
@@ -26,6 +27,7 @@ def convert(
     skip: Iterable[str] = (),
     fuse_loss: bool = False,
     fuse_norms: bool = False,
+    fuse_rotary: bool = True,
     use_2cta: bool | None = None,
     batch_invariant: bool = False,
     max_sms: int | None = None,
@@ -49,6 +51,8 @@ def convert(
             is given `labels`. It then returns no logits.
         fuse_norms: Make each RMS norm that is spelled out in small operators call PyTorch's single
             kernel for it, except under `torch.compile`.
+        fuse_rotary: Make attention modules turn their queries and keys in one launch, which gives
+            the same bits as the separate operators of transformers' `apply_rotary_pos_emb`.
         use_2cta: Passed to each product, as for `gemm`. So are `batch_invariant` and `max_sms`.
 
     Raises:
@@ -56,7 +60,8 @@ def convert(
         ValueError: An argument has a wrong value. The model is unchanged after either error.
     """
     check_model(model)
-    for name, flag in {"fuse_loss": fuse_loss, "fuse_norms": fuse_norms}.items():
+    flags = {"fuse_loss": fuse_loss, "fuse_norms": fuse_norms, "fuse_rotary": fuse_rotary}
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     kinds, limits = _kinds(), Limits(use_2cta, batch_invariant, max_sms)
@@ -65,7 +70,7 @@ def convert(
     report = convert_modules(model, kinds, limits, skip, fusers, quantizer)
     experts.share_choice(model)
     _keep_layout_when_saved(model)
-    return report
+    return dataclasses.replace(report, rotary=attention.fuse_all(model) if fuse_rotary else ())
 
 
 def _keep_layout_when_saved(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ class Report:
     converted: dict[str, str]  # From a module's qualified name to what runs it now.
     skipped: dict[str, str]  # From a module's qualified name to why it was left, and the remedy.
     share: float  # Of the model's matrix weights, embeddings aside, the fraction on our kernels.
+    rotary: tuple[str, ...] = ()  # The attention modules whose rotary embedding is one launch.
 
     def __str__(self) -> str:
         from tabulate import tabulate  # Only a printed report pays for the import.
@@ -23,6 +24,8 @@ class Report:
             f"{len(self.converted)} converted, {len(self.skipped)} left: "
             f"{self.share:.1%} of the matrix weights run on bwkernels."
         )
+        if turned := [name for name, *_ in _folded(dict.fromkeys(self.rotary, ""))]:
+            summary = f"The rotary embedding is one launch in {', '.join(turned)}.\n{summary}"
         return f"{table}\n{summary}" if rows else summary
 
 
