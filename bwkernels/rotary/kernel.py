@@ -39,16 +39,16 @@ class Heads:
 
 @dataclass(frozen=True)
 class Job:
+    q_heads: Int32  # These four are as in `Sizes`.
+    half: Int32
+    angles_half: Int32
+    is_backward: Int32
     q: Heads
     k: Heads
     cos: Heads  # All heads have the same angles.
     sin: Heads
     turned_q: Heads
     turned_k: Heads
-    q_heads: Int32  # These are as in `Sizes`.
-    half: Int32
-    angles_half: Int32
-    is_backward: Int32
 
 
 def _load(dtype: torch.dtype, start: Int64, column: Int32) -> list[Float32]:
@@ -133,7 +133,7 @@ def launch(
 ) -> None:
     """`words` is on the host. It holds three strides for each of the tensors, and then `Sizes`."""
     tensors, sizes = _read((q, k, cos, sin, turned_q, turned_k), words)
-    job = Job(*tensors, *(sizes.q_heads, sizes.half, sizes.angles_half, sizes.is_backward))
+    job = Job(sizes.q_heads, sizes.half, sizes.angles_half, sizes.is_backward, *tensors)
     per_head = divide(sizes.width, 2 * RUN)[0]
     per_token = (sizes.q_heads + sizes.k_heads) * per_head
     blocks = divide(sizes.tokens * per_token - 1, _THREADS)[0] + 1
@@ -145,7 +145,7 @@ def launch(
     )
 
 
-def _read(addresses: tuple[Int64, ...], words: Int64) -> tuple[Any, Any]:
+def _read(addresses: tuple[Int64, ...], words: Int64) -> tuple[list[Heads], Any]:
     values = (cute.make_tensor(cute.make_ptr(Int64, words + at), 1)[0] for at in count(0, 8))
     tensors = [Heads(address, *islice(values, 3)) for address in addresses]
     return tensors, Sizes(*map(Int32, islice(values, len(Sizes._fields))))
