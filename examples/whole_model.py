@@ -263,9 +263,9 @@ def main() -> None:
         print(f"\n| Task | {STOCK} | {OURS} | Speed-up |\n|---|---|---|---|")
         if "training" in arguments.only:
             time_training(models, arguments, compiled=False)
-        pair = {name: models[name] for name in (STOCK, OURS)}  # The compiler fuses the rest.
-        if "compiled-training" in arguments.only:
-            time_training(pair, arguments, compiled=True)
+        pair = {name: models[name] for name in (STOCK, OURS)}
+        if "compiled-training" in arguments.only:  # The compiler fuses the norms and the rotation.
+            time_training(pair | {FUSED: models[FUSED]}, arguments, compiled=True)
         for model in models.values():
             model.eval()
         if "eager" in arguments.only:
