@@ -264,8 +264,9 @@ def main() -> None:
         if "training" in arguments.only:
             time_training(models, arguments, compiled=False)
         pair = {name: models[name] for name in (STOCK, OURS)}
-        if "compiled-training" in arguments.only:  # The compiler fuses the norms and the rotation.
-            time_training(pair | {FUSED: models[FUSED]}, arguments, compiled=True)
+        if "compiled-training" in arguments.only:  # The compiler fuses the norms by itself.
+            others = {name: models[name] for name in (UNTURNED, FUSED)}
+            time_training(pair | others, arguments, compiled=True)
         for model in models.values():
             model.eval()
         if "eager" in arguments.only:

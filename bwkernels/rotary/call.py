@@ -11,11 +11,9 @@ from bwkernels import torch_private
 from bwkernels.gemm.describe import validation
 from bwkernels.gemm.describe.copies import address
 from bwkernels.gemm.launch import memo
-from bwkernels.rotary.spec import RUN, RotarySpec, Sizes
+from bwkernels.rotary.spec import RotarySpec, Sizes
 from bwkernels.runtime.targets import Target, target_for
 
-_MAX_BATCH = 65535  # A grid's second dimension.
-_MAX_THREADS = 2**30  # For one sequence. `Divisor` is exact below twice that.
 _ALIGNMENT = 16
 _NAMES = "q", "k", "cos", "sin"
 _address = Tensor.data_ptr
@@ -31,12 +29,6 @@ class Rotation(NamedTuple):
     result: torch.dtype
     strides: tuple[Strides, Strides]  # Of the two results, which are dense.
 
-    def fits_kernel(self) -> bool:
-        batch, tokens, q_heads, k_heads, width, half, *_ = self.sizes
-        threads = tokens * (q_heads + k_heads) * width // (2 * RUN)
-        is_whole = half % RUN == 0 and width % (2 * RUN) == 0
-        return is_whole and batch <= _MAX_BATCH and threads <= _MAX_THREADS
-
     def composed(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """The values of the turned `x`, by PyTorch's operators."""
         half, starts = self.sizes.half, (0, self.sizes.angles_half)
@@ -49,9 +41,21 @@ class Rotation(NamedTuple):
         )
         return torch.cat([part.to(self.result) for part in (*halves, rest)], -1)
 
+    def results_like(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        q, k = (
+            x.new_empty_strided(x.shape, strides, dtype=self.result)
+            for x, strides in zip(tensors[:2], self.strides, strict=True)
+        )
+        return q, k
+
+    def composed_pair(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """What `launched` gives, strides included, by PyTorch's operators."""
+        (q, k, *angles), (new_q, new_k) = tensors, self.results_like(tensors)
+        return new_q.copy_(self.composed(q, *angles)), new_k.copy_(self.composed(k, *angles))
+
     def launched(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
         """The turned `q` and `k`, by the kernel. It is None where no kernel of ours can run."""
-        if (target := _target_of(tensors[0])) is None:
+        if (target := target_of(tensors[0].device)) is None:
             return None
         call: Any = memo.recall(self, tensors)
         if call is None:
@@ -86,10 +90,10 @@ class _Call:
         return tensors[4:]
 
 
-def _target_of(q: Tensor) -> Target | None:
+def target_of(device: torch.device) -> Target | None:
     """A float32 model also runs on a CPU, and on a GPU that we do not support."""
     try:
-        return target_for(q.device)
+        return target_for(device)
     except (ValueError, RuntimeError):
         return None
 

@@ -8,6 +8,8 @@ import torch
 from bwkernels.gemm.spec.elements import name
 
 RUN = 8  # The neighbouring elements that a thread takes from each half of a head.
+_MAX_BATCH = 65535  # A grid's second dimension.
+_MAX_THREADS = 2**30  # For one sequence. `Divisor` is exact below twice that.
 
 
 class Sizes(NamedTuple):
@@ -21,6 +23,11 @@ class Sizes(NamedTuple):
     half: int  # A head's elements from twice this on are not turned.
     angles_half: int  # `half`, or 0 if both halves of a head have the same angles.
     is_backward: int
+
+    def fits_kernel(self) -> bool:
+        threads = self.tokens * (self.q_heads + self.k_heads) * self.width // (2 * RUN)
+        is_whole = self.half % RUN == 0 and self.width % (2 * RUN) == 0
+        return is_whole and self.batch <= _MAX_BATCH and threads <= _MAX_THREADS
 
 
 @dataclass(frozen=True)

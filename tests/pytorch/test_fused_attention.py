@@ -63,13 +63,13 @@ LOOK_ALIKES = {
 
 
 def own_file(body=USUAL, source=OWN):
-    namespace = {"__name__": "own"}
+    namespace = {}
     exec(source.format(body), namespace)
     return namespace
 
 
-def own_inputs():
-    return [torch.empty(1, 4, n, dtype=torch.bfloat16, device="meta") for n in (32, 16, 16)]
+def own_inputs(length=4):
+    return [torch.empty(1, length, n, dtype=torch.bfloat16, device="meta") for n in (32, 16, 16)]
 
 
 def rotations(function, *arguments):
@@ -204,12 +204,40 @@ def test_copies_stay_fused(tmp_path):
     subprocess.run(command, env=child_environment(), check=True)
 
 
-def test_the_compiler_sees_the_models_own_operators(fresh_compiler):
+def compiled_attention():
     module, graphs = converted()[0].get_submodule(ATTENTION), []
-    compiled = torch.compile(module, backend=lambda x, _: graphs.append(x) or x, fullgraph=True)
-    x, *angles = own_inputs()
+    return torch.compile(module, backend=lambda x, _: graphs.append(x) or x, fullgraph=True), graphs
+
+
+@pytest.mark.parametrize(("length", "launches"), [(1, 0), (17, 1)])
+def test_a_compiled_graph_has_the_launch_unless_it_decodes(fresh_compiler, length, launches):
+    (module, graphs), (x, *angles) = compiled_attention(), own_inputs(length)
+    assert len(rotations(module, x, angles, None)) == launches
+    assert ("torch.cat" in graphs[0].code) == (launches == 0)
+
+
+def test_a_compiled_graph_follows_a_replaced_function(fresh_compiler, monkeypatch):
+    (module, graphs), (x, *angles) = compiled_attention(), own_inputs(17)
     assert rotations(module, x, angles, None)
-    assert not rotations(compiled, x, angles, None) and "torch.cat" in graphs[0].code
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    assert not rotations(module, x, angles, None) and "flip" in graphs[1].code
+
+
+def test_a_compiled_float32_model_on_the_cpu_keeps_its_own_operators(fresh_compiler):
+    module, graphs = own_file()["Attention"]().float(), []
+    assert bwkernels.convert(module).rotary
+    compiled = torch.compile(module, backend=lambda x, _: graphs.append(x) or x, fullgraph=True)
+    compiled(*(torch.ones(x.shape) for x in own_inputs(17)))
+    assert "torch.cat" in graphs[0].code
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_the_models_own_operators(fresh_compiler, strict):
+    module = own_file()["Attention"]().to("meta")
+    assert bwkernels.convert(module).rotary
+    with targets.on_meta(flagship(HOPPER), lambda _: None):
+        program = torch.export.export(module, tuple(own_inputs(17)), strict=strict)
+    assert "aten.cat" in program.graph_module.code
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from bwkernels.pytorch import rotary
 from bwkernels.pytorch.conversion.rotary_form import form_of
+from bwkernels.pytorch.rotary import eager, operators
 from bwkernels.rotary.call import Rotation
 from bwkernels.torch_private import TorchDispatchMode
 
@@ -28,7 +28,13 @@ def stock(family):
 
 def ours(family):
     form = form_of(stock(family))
-    return lambda *tensors: rotary.turned(form, *tensors)
+    return lambda *tensors: eager.turned(form, *tensors)
+
+
+def compiled(family, backend="aot_eager", **options):
+    form = form_of(stock(family))
+    function = lambda *tensors: operators.turned(form, *tensors)  # noqa: E731
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def inputs(target, width=32, count=32, dtypes=(BF16, BF16), batch=2, tokens=5, heads=(5, 2)):
@@ -185,6 +191,7 @@ LEFT = {
     "too few angles": lambda q, k, cos, sin: (q, k, cos[..., :16], sin[..., :16]),
     "narrow heads": lambda *tensors: [x[..., :8] for x in tensors],
     "no tokens": lambda *tensors: [x[..., :0, :] for x in tensors],
+    "expanded heads": lambda q, k, cos, sin: (q[:, :1].expand_as(q), k, cos, sin),
     "no key": lambda q, k, cos, sin: (q, None, cos, sin),
 }
 
@@ -192,6 +199,59 @@ LEFT = {
 @pytest.mark.parametrize("case", LEFT)
 def test_an_unusual_call_is_left_to_the_models_function(target, case):
     assert ours("llama")(*LEFT[case](*inputs(target))) is None
+
+
+@pytest.mark.parametrize("case", [*LEFT, "decoding"])
+def test_the_compiler_leaves_those_calls_too_and_decoding(target, fresh_compiler, case):
+    tensors = LEFT[case](*inputs(target, tokens=17)) if case in LEFT else inputs(target, tokens=16)
+    assert compiled("llama")(*tensors) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "dtypes", "backend", "dynamic"),
+    [
+        ("llama", 32, (BF16, BF16), "inductor", False),
+        ("llama", 32, (BF16, BF16), "aot_eager", True),
+        ("olmo2", 32, (BF16, FP32), "aot_eager", False),
+        ("phi3", 16, (BF16, BF16), "aot_eager", True),
+        ("gpt_oss", 16, (BF16, BF16), "eager", False),
+    ],
+    ids=str,
+)
+def test_a_compiled_graph_has_the_kernel_and_the_eager_bits(
+    target, fresh_compiler, kernel_only, family, count, dtypes, backend, dynamic
+):
+    function = compiled(family, backend, dynamic=dynamic)
+    kernel_only()
+    for batch, tokens in (4, 17), (3, 20), (1, 19):
+        tensors = inputs(target, 32, count, dtypes, batch, tokens)
+        with torch.compiler.set_stance(
+            "fail_on_recompile" if dynamic and batch == 3 else "default"
+        ):
+            mine, theirs = check_with_gradients(target, function, family, tensors)
+        assert [x.stride()[1:] for x in mine] == [x.stride()[1:] for x in theirs]
+
+
+def test_the_operator_has_a_second_derivative_and_keeps_a_frozen_key(target, fresh_compiler):
+    (q, k, *angles), found = inputs(target, dtypes=(FP32, FP32), tokens=17), []
+    for function in (compiled("llama", "eager"), stock("llama")):
+        y, key = function(q, k.detach(), *angles)
+        (first,) = torch.autograd.grad(y.square().sum(), q, create_graph=True)
+        found.append([key, *torch.autograd.grad(first.square().sum(), q)])
+    check_same(target, *found)
+
+
+def test_the_operators_check_their_arguments(target):
+    q, k, cos, sin = (x.detach() for x in inputs(target))
+    forward, backward = torch.ops.bwkernels.rotary, torch.ops.bwkernels.rotary_gradient
+    for operator, last in (forward, False), (backward, BF16):
+        with pytest.raises(ValueError, match=r"cannot take .* \(2, 4, 32\) of torch.bfloat16"):
+            operator(q, k, cos[:, :4], sin[:, :4], "ALL", last)
+    with pytest.raises(TypeError, match="dtype must be bfloat16, float16 or float32"):
+        backward(q, k, cos, sin, "ALL", torch.int8)
+    assert not target.emulated or not target.run.launches
+    with pytest.raises(ValueError, match="no gradient for cos and sin"):
+        forward(q, k, cos.requires_grad_(), sin, "ALL", False)
 
 
 def test_forward_mode_is_left_to_the_models_function(target):

@@ -187,4 +187,4 @@ def test_the_whole_model_benchmark_runs():
     root = os.path.dirname(os.path.dirname(bwkernels.__file__))
     command = [sys.executable, "examples/whole_model.py", "--emulate", HOPPER]
     output = subprocess.check_output(command, cwd=root, env=child_environment(), text=True)
-    assert "warm_up from a cold cache" in output and output.count("× |") == 11
+    assert "warm_up from a cold cache" in output and output.count("× |") == 12

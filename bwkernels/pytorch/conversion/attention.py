@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from bwkernels.pytorch import rotary
 from bwkernels.pytorch.conversion import classes, fused, obstacles, rotary_form
 from bwkernels.pytorch.conversion.kind import Converted, Limits, StandIn
 from bwkernels.pytorch.conversion.layer import Layer
-from bwkernels.pytorch.rotary import Angles, Form
+from bwkernels.pytorch.rotary import eager, operators
+from bwkernels.pytorch.rotary.plan import Angles, Form
 
 _FUNCTION = "apply_rotary_pos_emb"
 _SUBSTITUTE = "_rotary_of_bwkernels"
@@ -38,13 +38,18 @@ class FusedAttention(fused.Fused, Converted):
 
     fusion_of_bwkernels: _Fusion | None
     stock_class: Any
+    forwards_of_bwkernels: tuple[Any, Any]  # That class's own forward, and the copy of it.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "stock_class" in vars(cls):
+            _copy_forward(cls)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # The compiler fuses the function's own operators, and with their neighbours too.
-        if is_compiling() or not self.fusion_of_bwkernels:
-            return super().forward(*args, **kwargs)
-        own = self.stock_class.forward
-        return (_redirected(own) or own)(self, *args, **kwargs)
+        copied, copy = self.forwards_of_bwkernels
+        if self.fusion_of_bwkernels and copied is self.stock_class.forward:
+            return copy(self, *args, **kwargs)
+        return super().forward(*args, **kwargs)
 
     def stand_ins(self, dtype: torch.dtype | None) -> Iterator[StandIn]:
         if fusion := self.fusion_of_bwkernels:
@@ -63,7 +68,7 @@ class _Rotations:
         total = x
         for own, wide in (x.dtype, x.dtype), (x.dtype, torch.float32), (torch.float32,) * 2:
             q, cos = x[:, None].to(own), x.new_empty((*x.shape[:2], count), dtype=wide)
-            if results := rotary.turned(self.form, q, q, cos, cos):
+            if results := eager.turned(self.form, q, q, cos, cos):
                 total = total + results[0][:, 0].to(x.dtype)
         return total
 
@@ -80,8 +85,9 @@ class _Substitute:
         return all(self._namespace.get(name) is old for name, old in self._functions.items())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_usual = len(args) == 4 and not kwargs and not is_compiling() and self.is_current()
-        results = rotary.turned(self.form, *args) if is_usual and self.form else None
+        turned = operators.turned if is_compiling() else eager.turned
+        is_usual = len(args) == 4 and not kwargs and self.is_current()
+        results = turned(self.form, *args) if is_usual and self.form else None
         return results or self._namespace[_FUNCTION](*args, **kwargs)
 
 
@@ -90,6 +96,12 @@ def _substitute_in(namespace: dict[str, Any]) -> _Substitute:
     if old is None or old.form is None or not old.is_current():
         namespace[_SUBSTITUTE] = _Substitute(namespace)
     return namespace[_SUBSTITUTE]
+
+
+def _copy_forward(overlaid: Any) -> None:
+    """This is done ahead of any call, since the compiler could not trace it."""
+    own = overlaid.stock_class.forward
+    overlaid.forwards_of_bwkernels = own, _redirected(own) or own
 
 
 @functools.cache
@@ -137,6 +149,7 @@ def _fuse(module: nn.Module) -> bool:
     if (form := _substitute_in(inspect.unwrap(forward).__globals__).form) is None:
         return False
     fused.install(module, FusedAttention, _Fusion(form))
+    _copy_forward(classes.own_class(module))  # The class may be older than its forward.
     return True
 
 

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bwkernels.pytorch import rotary
-from bwkernels.pytorch.rotary import Angles, Form
+from bwkernels.pytorch.rotary.plan import Angles, Form, plan_for
 from bwkernels.torch_private import without_autocast, without_dispatch_modes
 
 # None of these has a threshold that samples may miss, or changes a gradient alone.
@@ -88,7 +87,7 @@ def _agrees(
 
     q, k = (draw(dtype, 2, 3, heads, width).transpose(1, 2) for heads in (4, 2))
     tensors = q, k, draw(angles, 2, 3, count), draw(angles, 2, 3, count)
-    plan = rotary.plan_for(form, *tensors)
+    plan = plan_for(form, *tensors)
     assert plan is not None
     try:
         turned_q, turned_k = results = function(*tensors)
