@@ -7,6 +7,7 @@ import torch
 import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.gemm.choose.heuristics import default_configs
+from bwkernels.gemm.pad.spec import TransposeSpec
 from bwkernels.machine_code import IssueLoop, analyse, inspect
 from bwkernels.rotary.spec import RotarySpec
 from bwkernels.runtime import cache
@@ -186,6 +187,13 @@ def test_hoppers_widest_grouped_tile_does_not_spill_with_a_bias(cluster):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_rotary_kernel_passes_the_gates(arch, dtype):
     assert inspect(cache.fetch(RotarySpec(arch, *[dtype] * 4)).cubin).failures() == []
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
+@pytest.mark.parametrize("itemsize", [1, 2, 4])
+def test_the_transposing_copy_passes_the_gates(arch, itemsize):
+    assert inspect(cache.fetch(TransposeSpec(arch, itemsize)).cubin).failures() == []
 
 
 def clamped_gate(gate, up):

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from unittest import mock
 
 import torch
 
 import bwkernels
 from bwkernels.experts import kernels
+from bwkernels.gemm.describe import copies
 from bwkernels.gemm.launch import memo
 from bwkernels.pytorch import quantized
 from bwkernels.runtime.targets import target_for
@@ -79,6 +81,13 @@ def _widened():
     return [quantized.widened(bwkernels.quantize(integers(16, 128), "int4"), torch.bfloat16)]
 
 
+def _transposed():
+    operand = integers(40, 70).t()
+    copy = copies.place_along_k(copies.Matrix.of(operand), 40, "a test", dense=False)
+    with mock.patch.object(copies, "_OWN_KERNEL_FROM", 0):
+        return [copy(operand, _target())]
+
+
 SMALL_KERNELS = {
     "sort": SmallKernel("experts/device/sort.py", _routing),
     "expert sums": SmallKernel("experts/device/expert_sums.py", _expert_sums),
@@ -86,4 +95,5 @@ SMALL_KERNELS = {
     "smoothed loss": SmallKernel("loss/device/rows.py", lambda: _loss(label_smoothing=0.25)),
     "quantize": SmallKernel("quantizer/device/agreement.py", _quantized),
     "dequantize": SmallKernel("gemm/dequantize/kernel.py", _widened),
+    "transpose": SmallKernel("gemm/pad/transpose.py", _transposed),
 }

@@ -14,7 +14,7 @@ from torch import nn
 import bwkernels
 from bwkernels.gemm import api
 from bwkernels.gemm.choose import tuned
-from bwkernels.gemm.pad.spec import PadSpec
+from bwkernels.gemm.pad.spec import PadSpec, TransposeSpec
 from bwkernels.pytorch import warm_up
 from bwkernels.runtime import cache, targets, workers
 from bwkernels.runtime.device import flagship
@@ -92,6 +92,14 @@ def test_long_prompts_with_an_odd_vocabulary_are_covered(options, monkeypatch):
     counts = [int(2 ** random.Random(seed).uniform(0, 16)) for seed in range(12)]
     used = launched(model, HOPPER, usual_inputs([*counts, 65536]), backward=True)
     assert PadSpec(HOPPER, 2) in used and used <= needed
+
+
+def test_the_transposing_copies_of_tf32_are_covered(tf32, monkeypatch):
+    monkeypatch.setattr(cache, "holds", lambda recipe: False)
+    model = converted(lambda: nn.Linear(512, 256), dtype=torch.float32)
+    needed = warm_up.needed_kernels(model, 3000, True, flagship(HOPPER))
+    used = launched(model, HOPPER, usual_inputs([1, 100, 2048, 3000]), backward=True)
+    assert TransposeSpec(HOPPER, 4) in used and used <= needed
 
 
 @pytest.mark.parametrize(("dtype", "is_inside"), [(torch.float16, True), (torch.bfloat16, False)])

@@ -6,17 +6,22 @@ needs every line to start on a multiple of 16 bytes.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from bwkernels.gemm.pad.spec import PadSpec
+from bwkernels.gemm.pad.spec import PadSpec, TransposeSpec
 from bwkernels.gemm.spec.layout import round_up
 from bwkernels.runtime.targets import Target
 
 MAX_STRIDE_BYTES = 2**40
 _OWN_KERNEL_FROM = 2**22  # Elements. Below this, PyTorch's copy is not worth a compile to beat.
+_SHORTEST_TRANSPOSED = 16  # A matrix with a shorter side would leave our kernel's tiles near empty.
+
+# A copy kernel, and its arguments after the two addresses.
+_OwnKernel = tuple[type[PadSpec] | type[TransposeSpec], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -100,24 +105,40 @@ class Copy:
         buffer = allocate(room, dtype=self.padded.dtype)
         if shape[-1] == 0:
             return buffer
-        if (stride := self._single_line_stride()) is not None:
-            launch = target.launcher(PadSpec(target.device.arch, tensor.element_size()))
-            sizes = math.prod(shape[:-1]), shape[-1], stride, room[-1]
+        if (own := self._padding(room) or self._transposing(room)) is not None:
+            kind, sizes = own
+            launch = target.launcher(kind(target.device.arch, tensor.element_size()))
             launch((tensor.data_ptr(), buffer.data_ptr(), *sizes), (tensor, buffer))
         else:
             buffer[..., : shape[-1]] = tensor.detach().as_strided(shape, self.source.strides)
         return buffer
 
-    def _single_line_stride(self) -> int | None:
-        """The stride from each line to the next, if there is just one and our kernel is for it."""
-        shape, strides = self.padded.shape, self.source.strides
-        elements = math.prod(shape[:-1]) * _padded_length(self.padded)
-        if strides[-1] != 1 or not _OWN_KERNEL_FROM <= elements < 2**31:
+    def _padding(self, room: tuple[int, ...]) -> _OwnKernel | None:
+        *strides, step = self.source.strides
+        if step != 1 or not _OWN_KERNEL_FROM <= math.prod(room) < 2**31:
             return None
-        outer = [i for i in range(len(shape) - 1) if shape[i] > 1]
-        stride = strides[outer[-1]] if outer else 0
-        even = all(strides[i] == stride * math.prod(shape[i + 1 : -1]) for i in outer)
-        return stride if even else None
+        if (stride := _single_stride(room[:-1], strides)) is None:
+            return None
+        return PadSpec, (math.prod(room[:-1]), self.source.shape[-1], stride, room[-1])
+
+    def _transposing(self, room: tuple[int, ...]) -> _OwnKernel | None:
+        """PyTorch's copy is so slow at this that our kernel pays at a quarter of the size."""
+        *strides, across, step = self.source.strides
+        sides = room[-2], self.source.shape[-1]
+        if across != 1 or min(sides) < _SHORTEST_TRANSPOSED:
+            return None
+        stride = _single_stride(room[:-2], strides)
+        if stride is None or 4 * math.prod(room) < _OWN_KERNEL_FROM:
+            return None
+        return TransposeSpec, (math.prod(room[:-2]), *sides, stride, step, room[-1])
+
+
+def _single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride of the one dimension into which all of these merge, if they do."""
+    longer = [i for i, size in enumerate(shape) if size > 1]
+    stride = strides[longer[-1]] if longer else 0
+    even = all(strides[i] == stride * math.prod(shape[i + 1 :]) for i in longer)
+    return stride if even else None
 
 
 def place_operand(

@@ -1,1 +1,1 @@
-"""A copy kernel that aligns the lines of an operand for TMA."""
+"""Copy kernels that align an operand's lines for TMA, or transpose it for the MMA."""

@@ -1,4 +1,4 @@
-"""The shape of a padding copy. Plain Python."""
+"""What the copy kernels are compiled from. Plain Python."""
 
 from dataclasses import dataclass
 
@@ -14,3 +14,16 @@ class PadSpec:
 
     def __str__(self) -> str:
         return f"pad_{8 * self.itemsize}bit"
+
+
+@dataclass(frozen=True)
+class TransposeSpec:
+    """All that a transposing copy is compiled from."""
+
+    arch: str
+    itemsize: int
+
+    entry = "bwkernels.gemm.pad.transpose"
+
+    def __str__(self) -> str:
+        return f"transpose_{8 * self.itemsize}bit"
