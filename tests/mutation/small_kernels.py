@@ -12,6 +12,8 @@ from bwkernels.experts import kernels
 from bwkernels.gemm.describe import copies
 from bwkernels.gemm.launch import memo
 from bwkernels.pytorch import quantized
+from bwkernels.pytorch.rotary import eager
+from bwkernels.pytorch.rotary.plan import Angles, Form
 from bwkernels.runtime.targets import target_for
 from tests.mutation.subjects import Mutable
 from tests.support import HOPPER, integers
@@ -88,6 +90,11 @@ def _transposed():
         return [copy(operand, _target())]
 
 
+def _turned():
+    q, k, cos, sin = integers(1, 2, 3, 32), integers(1, 1, 3, 32), *integers(2, 1, 3, 32)
+    return eager.turned(Form(Angles.ALL, False), q, k, cos, sin)
+
+
 SMALL_KERNELS = {
     "sort": SmallKernel("experts/device/sort.py", _routing),
     "expert sums": SmallKernel("experts/device/expert_sums.py", _expert_sums),
@@ -96,4 +103,5 @@ SMALL_KERNELS = {
     "quantize": SmallKernel("quantizer/device/agreement.py", _quantized),
     "dequantize": SmallKernel("gemm/dequantize/kernel.py", _widened),
     "transpose": SmallKernel("gemm/pad/transpose.py", _transposed),
+    "rotary": SmallKernel("rotary/kernel.py", _turned),
 }
