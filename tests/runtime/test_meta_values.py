@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import bwkernels
+from bwkernels.rotary.spec import RotarySpec
 from bwkernels.runtime import targets
 from bwkernels.runtime.device import flagship
 from tests.support import HOPPER
@@ -58,4 +59,6 @@ def test_generate_runs_its_prompt_and_every_step(options):
     with bwkernels.precompile(HOPPER), targets.on_meta(flagship(HOPPER), recipes.append):
         result = model.generate(prompt, attention_mask=prompt, max_new_tokens=4, **options)
     assert result.shape == (2, 9) and shapes == [(2, 5), *[(2, 1)] * 3]
-    assert len(recipes) == 4 * 7  # Four products of attention, two of the MLP, and the head.
+    products = [recipe for recipe in recipes if not isinstance(recipe, RotarySpec)]
+    assert len(products) == 4 * 7  # Four of attention, two of the MLP, and the head.
+    assert len(recipes) - len(products) == 4
