@@ -30,6 +30,7 @@ __all__ = [
     "Registers",
     "TensorMap",
     "bit_length",
+    "ceil_div",
     "divide",
     "jit",
     "kernel",
@@ -174,6 +175,11 @@ def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
     """`divmod` of non-negative numbers. The DSL's signed `%` varies with its version."""
     quotient = Int32(Uint32(value) // Uint32(divisor))
     return quotient, Int32(value) - quotient * divisor
+
+
+def ceil_div(value: Int32, divisor: Any) -> Int32:
+    """For a positive value."""
+    return divide(value - 1, divisor)[0] + 1
 
 
 def bit_length(value: Int32) -> Int32:

@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, kernel, select
+from bwkernels.dsl import ceil_div, divide, jit, kernel, select
 from bwkernels.gemm.device import memory
 from bwkernels.gemm.device.epilogue.softmax import instruction
 from bwkernels.rotary.spec import RUN, RotarySpec, Sizes
@@ -136,7 +136,7 @@ def launch(
     job = Job(sizes.q_heads, sizes.half, sizes.angles_half, sizes.is_backward, *tensors)
     per_head = divide(sizes.width, 2 * RUN)[0]
     per_token = (sizes.q_heads + sizes.k_heads) * per_head
-    blocks = divide(sizes.tokens * per_token - 1, _THREADS)[0] + 1
+    blocks = ceil_div(sizes.tokens * per_token, _THREADS)
     bwkernels_rotary(spec, job, sizes.tokens, Divisor.of(per_token), Divisor.of(per_head)).launch(
         grid=(blocks, sizes.batch, 1),
         block=(_THREADS, 1, 1),

@@ -11,7 +11,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from bwkernels.dsl import Registers, jit, kernel, select
+from bwkernels.dsl import Registers, ceil_div, jit, kernel, select
 from bwkernels.experts.device import common
 from bwkernels.experts.spec import CombineSpec
 from bwkernels.schedulers.divisor import Divisor
@@ -66,7 +66,7 @@ def launch(
     columns: Int32,
     max_sms: Int32,
 ) -> None:
-    per_token = common.ceil_div(columns, spec.strip.width)
+    per_token = ceil_div(columns, spec.strip.width)
     terms = Terms(source, rows, weights, top_k, columns * spec.strip.dtype.itemsize)
     strips = tokens * per_token
     bwkernels_experts_combine(spec, terms, out, strips, Divisor.of(per_token)).launch(

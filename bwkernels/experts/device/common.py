@@ -7,7 +7,7 @@ import torch
 from cutlass import Float32, Int16, Int32, Int64, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, ptx, select
+from bwkernels.dsl import Registers, ceil_div, divide, ptx, select
 from bwkernels.experts.spec import Strip
 from bwkernels.gemm.device import memory
 from bwkernels.gemm.device.epilogue.inputs import to_float
@@ -23,11 +23,6 @@ def follow_previous_kernel() -> None:
     """
     sync.launch_dependents()
     sync.wait_for_previous_kernel()
-
-
-def ceil_div(value: Int32, divisor: Any) -> Int32:
-    """For a positive value."""
-    return divide(value - 1, divisor)[0] + 1
 
 
 def spread(warps: Int32, max_sms: Int32, may_overlap: Int32) -> dict[str, Any]:

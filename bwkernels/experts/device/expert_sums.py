@@ -14,7 +14,7 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, jit, kernel, ptx, select
+from bwkernels.dsl import Registers, ceil_div, jit, kernel, ptx, select
 from bwkernels.experts.device import common
 from bwkernels.experts.spec import ExpertSumsSpec, Strip
 from bwkernels.schedulers.divisor import Divisor
@@ -97,7 +97,7 @@ def launch(
     columns: Int32,
     max_sms: Int32,
 ) -> None:
-    per_expert = common.ceil_div(columns, strip.width)
+    per_expert = ceil_div(columns, strip.width)
     terms = Terms(strip, source, row_bytes, columns, ends, tokens, weights)
     bwkernels_experts_sums(terms, out, experts * per_expert, Divisor.of(per_expert)).launch(
         grid=(common.at_most(experts * per_expert, max_sms), 1, 1),

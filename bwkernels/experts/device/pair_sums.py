@@ -11,7 +11,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from bwkernels.dsl import divide, jit, kernel
+from bwkernels.dsl import ceil_div, divide, jit, kernel
 from bwkernels.experts.device import common
 from bwkernels.experts.spec import PairSumsSpec
 from bwkernels.gemm.device.epilogue.softmax import across_lanes, add
@@ -27,7 +27,7 @@ def bwkernels_experts_pair_sums(
 ) -> None:
     (first, warps), (own, place) = common.warp_in_grid(), divide(cute.arch.lane_idx(), _LANES)
     common.follow_previous_kernel()
-    for number in cutlass.range(first, common.ceil_div(pairs, _PAIRS), warps, unroll=1):
+    for number in cutlass.range(first, ceil_div(pairs, _PAIRS), warps, unroll=1):
         pair = _PAIRS * number + own
         row = common.load_word(rows, pair, Int32(-1), pair < pairs)
         start, total = source + Int64(row) * columns * 4, Float32(0)
@@ -53,7 +53,7 @@ def launch(
     max_sms: Int32,
 ) -> None:
     bwkernels_experts_pair_sums(source, rows, out, pairs, columns).launch(
-        **common.spread(common.ceil_div(pairs, _PAIRS), max_sms, may_overlap), stream=stream
+        **common.spread(ceil_div(pairs, _PAIRS), max_sms, may_overlap), stream=stream
     )
 
 

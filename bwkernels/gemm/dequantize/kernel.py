@@ -12,7 +12,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, kernel, ptx
+from bwkernels.dsl import ceil_div, jit, kernel, ptx
 from bwkernels.gemm.dequantize.spec import THREAD_ELEMENTS, DequantizeSpec
 from bwkernels.gemm.device import memory
 from bwkernels.gemm.device.decode import Decoder
@@ -121,11 +121,11 @@ def launch(
     records = Records(scales, scale_row_bytes, record_bytes, scale_batch_bytes, Int64(0))
     seconds = tensor_scale, tensor_scale_batch_bytes, tensor_scale_row_bytes
     along_k, along_rows = (
-        divide(length - 1, _WARP_ELEMENTS)[0] + 1,
-        divide(rows - 1, _WARP_ROWS)[0] + 1,
+        ceil_div(length, _WARP_ELEMENTS),
+        ceil_div(rows, _WARP_ROWS),
     )
     sizes = batches, rows, length, Divisor.of(along_k), Divisor.of(along_rows)
-    blocks = divide(batches * along_rows * along_k - 1, _WARPS)[0] + 1
+    blocks = ceil_div(batches * along_rows * along_k, _WARPS)
     bwkernels_dequantize(Job(spec, data, row_bytes, records, seconds, result, *sizes)).launch(
         grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), use_pdl=may_overlap != 0, stream=stream
     )

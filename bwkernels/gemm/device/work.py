@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32
 
 from bwkernels import sync
-from bwkernels.dsl import divide, select
+from bwkernels.dsl import ceil_div, divide, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.groups import Groups
 from bwkernels.gemm.device.stream_k import StreamK
@@ -239,7 +239,7 @@ class Grid:
             row, column, group = m * height, n * width, groups.find(batch)
             # An empty group gets one block, of zeros, so that its result goes the usual way.
             length = cutlass.max(group.end - (group.begin & -spec.ragged_step), 1)
-            blocks, end = divide(length - 1, spec.tile[2] * spec.split_k)[0] + 1, group.end
+            blocks, end = ceil_div(length, spec.tile[2] * spec.split_k), group.end
         else:
             start, other, group = groups.tile(index)
             row, column = spec.along_ragged((start, other * width), (other * height, start))

@@ -11,7 +11,7 @@ from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, kernel, ptx
+from bwkernels.dsl import ceil_div, divide, jit, kernel, ptx
 from bwkernels.gemm.pad.spec import PadSpec
 from bwkernels.schedulers.divisor import Divisor
 
@@ -64,7 +64,7 @@ def launch(
 ) -> None:
     words_per_line = divide(padded_length, 4 // size)[0]
     words = lines * words_per_line
-    blocks = divide(words - 1, _THREADS * _WORDS_PER_THREAD)[0] + 1
+    blocks = ceil_div(words, _THREADS * _WORDS_PER_THREAD)
     bwkernels_pad(size, source, target, words, length, stride, Divisor.of(words_per_line)).launch(
         grid=(blocks, 1, 1), block=(_THREADS, 1, 1), use_pdl=may_overlap != 0, stream=stream
     )

@@ -15,7 +15,7 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, kernel, ptx
+from bwkernels.dsl import ceil_div, divide, jit, kernel, ptx
 from bwkernels.gemm.pad.spec import TransposeSpec
 from bwkernels.schedulers.divisor import Divisor
 
@@ -109,7 +109,7 @@ def launch(
     padded_length: Int32,
 ) -> None:
     words, line_bytes = divide(padded_length, 4 // size)[0], Int64(padded_length) * size
-    across, along = divide(lines - 1, _LINES)[0] + 1, divide(words - 1, _WORDS)[0] + 1
+    across, along = ceil_div(lines, _LINES), ceil_div(words, _WORDS)
     bwkernels_transpose(
         size,
         Side(source, batch_stride * size, stride * size, length),

@@ -20,7 +20,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, kernel, ptx, select
+from bwkernels.dsl import ceil_div, divide, jit, kernel, ptx, select
 from bwkernels.gemm.device import memory
 from bwkernels.gemm.device.epilogue.softmax import (
     LOWEST,
@@ -209,7 +209,7 @@ def bwkernels_loss_rows(
 ) -> None:
     warp, lane = divide(cute.arch.thread_idx()[0], 32)
     index = Int64(cute.arch.block_idx()[0] * _WARPS + warp)
-    spans = divide(columns - 1, softmax.span)[0] + 1
+    spans = ceil_div(columns, softmax.span)
     if index < rows:
         start, record = logits + index * spans * SPAN_BYTES, records + index * record_words * 4
         weight = select(weights == 0, 0, weights + 4 * index, Int64)
@@ -232,7 +232,7 @@ def launch(
     smoothing: Float32,
 ) -> None:
     """Each row of `logits` is padded to whole spans."""
-    blocks = divide(rows - 1, _WARPS)[0] + 1
+    blocks = ceil_div(rows, _WARPS)
     bwkernels_loss_rows(
         softmax, logits, records, record_words, losses, weights, rows, columns, smoothing
     ).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

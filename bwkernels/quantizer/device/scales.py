@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from cutlass import Float32, Int16, Int32, Int64
 
-from bwkernels.dsl import divide, ptx, select
+from bwkernels.dsl import ceil_div, divide, ptx, select
 from bwkernels.gemm.device.types import PTX_TYPES
 from bwkernels.quantizer.device.arithmetic import (
     BIAS,
@@ -148,7 +148,7 @@ def _float_index(job: Job, place: Place) -> Int64:
 def _store_pair(job: Job, place: Place, group: Int32, scale: Scale, when: Any) -> None:
     """A scale of int4 lies beside its zero point, or else beside that of the next group."""
     spec, dtype = job.spec, job.spec.recipe.scale_dtype
-    groups = divide(job.k - 1, spec.reach)[0] + 1 if spec.reach else Int32(1)
+    groups = ceil_div(job.k, spec.reach) if spec.reach else Int32(1)
     when &= group < groups
     if spec.recipe.zero_point:
         pairs, pair, half = groups, group, Int32(0)
