@@ -83,9 +83,8 @@ def _widened():
     return [quantized.widened(bwkernels.quantize(integers(16, 128), "int4"), torch.bfloat16)]
 
 
-def _transposed():
-    operand = integers(40, 70).t()
-    copy = copies.place_along_k(copies.Matrix.of(operand), 40, "a test", dense=False)
+def _copied(operand):
+    copy = copies.place_along_k(copies.Matrix.of(operand), operand.shape[-1], "a test", dense=False)
     with mock.patch.object(copies, "_OWN_KERNEL_FROM", 0):
         return [copy(operand, _target())]
 
@@ -102,6 +101,7 @@ SMALL_KERNELS = {
     "smoothed loss": SmallKernel("loss/device/rows.py", lambda: _loss(label_smoothing=0.25)),
     "quantize": SmallKernel("quantizer/device/agreement.py", _quantized),
     "dequantize": SmallKernel("gemm/dequantize/kernel.py", _widened),
-    "transpose": SmallKernel("gemm/pad/transpose.py", _transposed),
+    "pad": SmallKernel("gemm/pad/kernel.py", lambda: _copied(integers(70, 41))),
+    "transpose": SmallKernel("gemm/pad/transpose.py", lambda: _copied(integers(40, 70).t())),
     "rotary": SmallKernel("rotary/kernel.py", _turned),
 }

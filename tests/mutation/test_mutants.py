@@ -58,8 +58,7 @@ def test_the_subjects_contain_every_call_that_synchronises():
 def _synchronising_calls():
     for path in source_files():
         file = path.relative_to(PACKAGE).as_posix()
-        # Locations skip the wrappers in sync/. The padding copy has nothing but its first wait.
-        if not file.startswith(("sync/", "gemm/pad/kernel.py")):
+        if not file.startswith("sync/"):  # Locations skip the wrappers there.
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Call) and _SYNCHRONISES.match(ast.unparse(node)):
                     yield file, node
