@@ -3,7 +3,7 @@
 import array
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,12 @@ from bwkernels.quant import storage
 from bwkernels.quant.formats import Recipe
 from bwkernels.quant.stored import Stored, scale_shape
 from bwkernels.quantizer.spec import (
+    AGREEMENT_BYTES,
+    SHELF_BYTES,
+    SMALL_PART_SPANS,
     SPAN,
     SPAN_THREADS,
+    STEP_SPANS,
     THREADS,
     TILE_ROWS,
     VECTOR_BYTES,
@@ -25,8 +29,9 @@ from bwkernels.runtime.targets import Target
 
 _WARP = 32
 _MOST_INDICES = 2**31 - 2**20  # Spans and columns are counted in 32 bits, and a loop may overshoot.
-# Up to this many spans, reading them all takes a CTA less time than exchanging peaks would.
-_SPANS_READ_ALONE = 768
+# A warp that has one span of eight rows stores their scales side by side. With few rows, such bands
+# would leave many lanes idle.
+_BAND_ROWS, _FEWEST_BANDED_ROWS = _WARP // SPAN_THREADS, 64
 _address = Tensor.data_ptr
 
 
@@ -108,26 +113,47 @@ def _words(x: Tensor, spec: QuantizeSpec, sm_count: int) -> Words:
     (outer, outer_stride), (inner, inner_stride) = _batch_dimensions(x)
     *_, rows, k = 1, *x.shape
     batches, spans, walk = outer * inner, ceil_div(k, SPAN), spec.walk
-    steps = outer_stride, inner_stride, x.stride(-2) if rows > 1 else 0
-    strides = [stride * x.itemsize for stride in (*steps, x.stride(-1))]
+    down = x.stride(-2) if rows > 1 else 0
+    strides = [each * x.itemsize for each in (outer_stride, inner_stride, down, x.stride(-1))]
     is_aligned = all(each % VECTOR_BYTES == 0 for each in (x.data_ptr(), *strides[:3]))
     covered_rows = round_up(rows, TILE_ROWS) if spec.is_swizzled or walk == "tile" else rows
     threads, row_threads = THREADS[walk], _row_threads(spans, spec.sm_threads)
-    ctas = ceil_div(batches * covered_rows * spans * SPAN_THREADS, threads)
+    lines = batches * (rows if walk == "tensor" else covered_rows)
+    band = _BAND_ROWS if lines >= _FEWEST_BANDED_ROWS else 1
+    numbered = round_up(lines, band) * spans
+    ctas, sharing = ceil_div(numbered * SPAN_THREADS, threads), _Sharing()
     if walk == "row":
         threads = threads if row_threads <= _WARP else row_threads
         ctas = ceil_div(batches * rows, threads // row_threads)
     elif walk == "tensor":
-        ctas = min(ctas, spec.sm_threads // threads * sm_count)
-    counts = walk == "tensor" and batches * rows * spans > _SPANS_READ_ALONE
+        sharing = _share_out(numbered, spec, sm_count)
+        paddings = batches * spans * (covered_rows > rows)
+        ctas = max(sharing.parts, min(sharing.parts + paddings, sm_count))
     words = (
-        *(0, 0, 0, 0, int(counts)),
+        *(0, 0, 0, 0, int(sharing.shelved > 0)),
         *(k, storage.padded_depth(k, spec.recipe.element.bits), rows, covered_rows, batches, inner),
         *strides,
         int(is_aligned and x.stride(-1) == 1),
-        *(row_threads, threads, ctas),
+        *(row_threads, band.bit_length() - 1, *sharing),
+        *(AGREEMENT_BYTES + sharing.shelved * spec.step_bytes, threads, ctas),
     )
     return Words._make(words)
+
+
+class _Sharing(NamedTuple):
+    """How the "tensor" walk deals out a tensor. `Words` describes the fields."""
+
+    steps: int = 0
+    parts: int = 1
+    shelved: int = 0
+
+
+def _share_out(spans: int, spec: QuantizeSpec, sm_count: int) -> _Sharing:
+    steps = ceil_div(spans, STEP_SPANS)
+    if steps <= spec.steps_at_once:  # Every CTA loads all of it, and needs no shelf or counters.
+        return _Sharing(steps, ceil_div(spans, SMALL_PART_SPANS))
+    parts = min(steps, sm_count, THREADS["tensor"])
+    return _Sharing(steps, parts, min(ceil_div(steps, parts), SHELF_BYTES // spec.step_bytes))
 
 
 def _row_threads(spans: int, most: int) -> int:

@@ -13,7 +13,11 @@ SPAN_THREADS = 4
 TILE_ROWS = 128  # Of swizzled scales, and of a block of fp8_block.
 VECTOR_BYTES = 16
 # The threads of a CTA for each walk. The "row" walk has more for a long row.
-THREADS = {"span": 128, "row": 128, "tile": TILE_ROWS * SPAN_THREADS, "tensor": 256}
+THREADS = {"span": 128, "row": 128, "tile": TILE_ROWS * SPAN_THREADS, "tensor": 512}
+# The spans that a CTA of the "tensor" walk loads at once, and that it rounds of a small tensor.
+STEP_SPANS, SMALL_PART_SPANS = THREADS["tensor"] // SPAN_THREADS, 128 // SPAN_THREADS
+AGREEMENT_BYTES = 1024  # Of shared memory. That is room for two meetings of a CTA's threads.
+SHELF_BYTES = 224 * 1024  # At most. With the above, it fits an SM of either architecture.
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,27 @@ class QuantizeSpec:
         return torch.float32 if self.dtype == torch.float64 else self.dtype
 
     @property
+    def chunk_words(self) -> int:
+        return CHUNK * self.held_dtype.itemsize // 4
+
+    @property
+    def step_bytes(self) -> int:
+        """What a CTA of the "tensor" walk loads at once."""
+        return STEP_SPANS * SPAN * self.held_dtype.itemsize
+
+    @property
+    def steps_at_once(self) -> int:
+        """The steps whose loads fit in the registers together."""
+        return 4 // self.held_dtype.itemsize
+
+    @property
     def sm_threads(self) -> int:
         """The threads that must fit on an SM, which bounds their registers and a CTA's size.
 
-        With fewer, too few loads would be in flight. With more, registers would spill.
+        With fewer, too few loads would be in flight. With more, registers would spill. The
+        "tensor" walk has one CTA on an SM, which takes all its shared memory.
         """
-        return 512 if self.held_dtype.itemsize == 4 else 768 if self.walk == "tensor" else 1024
+        return 512 if self.held_dtype.itemsize == 4 or self.walk == "tensor" else 1024
 
     @property
     def converts_to_fp4(self) -> bool:
@@ -86,5 +105,10 @@ class Words(NamedTuple):
     k_stride: Any
     is_aligned: Any  # Whether every whole chunk can be loaded as vectors.
     row_threads: Any  # In the "row" walk, those that share a row.
+    band_shift: Any  # Spans are numbered in bands of 2 to this power of rows.
+    steps: Any  # These three are of the "tensor" walk.
+    parts: Any
+    shelved: Any  # The steps of a part that stay in shared memory.
+    shared_bytes: Any
     threads: Any
     ctas: Any

@@ -10,8 +10,9 @@ from bwkernels import machine_code
 from bwkernels.gemm.launch import memo
 from bwkernels.quant import formats
 from bwkernels.quant.quantize import quantize as plain
+from bwkernels.quantizer import call
 from bwkernels.quantizer.call import empty_result
-from bwkernels.quantizer.spec import QuantizeSpec
+from bwkernels.quantizer.spec import SPAN, STEP_SPANS, QuantizeSpec
 from bwkernels.runtime import cache, targets
 from bwkernels.runtime.device import flagship
 from tests.quant.recipes import RECIPES, check_same, spread
@@ -164,24 +165,80 @@ def test_long_rows_and_several_tiles(target, dtype, choices, shape):
     check(target, x, choices)
 
 
+@pytest.mark.parametrize("target", [HOPPER], indirect=True)
+def test_every_value_is_rounded_to_e2m1_without_the_instruction(target):
+    sizes = torch.arange(0x3D00, 0x4100, dtype=torch.int16).view(BF16)  # From 1/32 to nearly 8.
+    x = torch.stack([sizes, -sizes, torch.full_like(sizes, 4), -sizes.flip(0)], 1).view(-1, 128)
+    check(target, x, arguments("mxfp4"))
+
+
+TENSOR_WALKS = [
+    QUICK[5],
+    wide(HOPPER, F16, arguments("fp4")),
+    wide(HOPPER, BF16, arguments("fp8")),
+    wide(HOPPER, F32, arguments("nvfp4")),
+]
+tensor_walks = pytest.mark.parametrize(
+    ("target", "dtype", "choices"), TENSOR_WALKS, indirect=["target"], ids=name_of
+)
+
+
+@pytest.fixture
+def counters(monkeypatch):
+    """Emulated launches all get these, as the launches of one stream do on a GPU."""
+    zeros = torch.zeros(32, dtype=torch.int32)
+    monkeypatch.setattr(targets.Emulated, "counters", lambda _: (zeros.data_ptr(), zeros))
+    return zeros
+
+
+def check_twice(target, shape, dtype, choices, counters):
+    """The second peak is lower, so it shows what the first has left. One input is not finite."""
+    for peak, row in ((300, -1), (20, 0)):
+        x = torch.randn(shape).to(dtype)
+        x.view(-1, shape[-1])[row, 5] = peak
+        x.view(-1, shape[-1])[70, 0] = math.inf if row else 0
+        check(target, x, choices)
+        assert not counters.any()
+
+
 @pytest.mark.sanitize
+@tensor_walks
+def test_a_part_that_outgrows_the_shelf_is_read_again(
+    target, dtype, choices, counters, monkeypatch
+):
+    monkeypatch.setattr(call, "SHELF_BYTES", STEP_SPANS * SPAN * dtype.itemsize)
+    check_twice(target, (2, target.sm_count * STEP_SPANS + 3, 24), dtype, choices, counters)
+
+
+@pytest.mark.sanitize
+@tensor_walks
+def test_ctas_read_the_parts_of_those_that_find_no_room(
+    target, dtype, choices, counters, monkeypatch
+):
+    """Waiting for them would never end. The peak lies in the part of one that starts late."""
+    ctas, words = target.sm_count + 3, call._words
+    monkeypatch.setattr(call, "_words", lambda x, spec, _: words(x, spec, ctas))
+    check_twice(target, (ctas * STEP_SPANS, 16), dtype, choices, counters)
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "choices"),
-    [QUICK[5], wide(HOPPER, F16, arguments("fp4")), wide(HOPPER, BF16, arguments("fp8"))],
+    [wide(*QUICK[5]), wide(HOPPER, F32, arguments("nvfp4"))],
     indirect=["target"],
     ids=name_of,
 )
-def test_ctas_share_the_search_for_a_large_tensors_peak(target, dtype, choices, monkeypatch):
-    """The launch has more CTAs than the emulator runs at once, and leaves its counters at zero."""
-    counters = torch.zeros(16, dtype=torch.int32)
-    same_counters = lambda _: (counters.data_ptr(), counters)  # noqa: E731
-    monkeypatch.setattr(targets.Emulated, "counters", same_counters)
-    for peak, row in ((300, 779), (20, 0)):
-        x = torch.randn(780, 16).to(dtype)
-        x[row, 5] = peak
-        x[500, 0] = math.inf if row else 0
-        check(target, x, choices)
-        assert not counters.any()
+def test_the_whole_shelf_fits_an_sm(target, dtype, choices):
+    check(target, torch.randn(target.sm_count * 8 + 1, STEP_SPANS * SPAN).to(dtype), choices)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "choices"),
+    [QUICK[0], QUICK[3], QUICK[5], wide(*QUICK[4])],
+    indirect=["target"],
+    ids=name_of,
+)
+def test_bands_of_rows_may_cross_matrices_and_end_short(target, dtype, choices):
+    check(target, spread(3, 23, 264).to(dtype), choices)
 
 
 hopper = pytest.mark.parametrize("target", [HOPPER], indirect=True)

@@ -5,10 +5,17 @@ from typing import Any
 import torch
 from cutlass import Float32, Int16, Int32, Int64
 
-from bwkernels.dsl import ptx
+from bwkernels.dsl import ptx, select
 from bwkernels.gemm.device.types import PTX_TYPES, registers
 
 VECTOR_BYTES = 16
+# L2 cache policies, as `createpolicy.fractional` encodes them.
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+
+
+def cache_policy(*, evict_first: Any) -> Int64:
+    """The operand of a load's cache hint. What will not be read again should leave L2 first."""
+    return select(evict_first, _EVICT_FIRST, _EVICT_NORMAL, Int64)
 
 
 def load_floats(address: Int64, count: int) -> list[Float32]:
@@ -19,10 +26,12 @@ def load_floats(address: Int64, count: int) -> list[Float32]:
     return ptx(text, address, returns=[Float32] * count)
 
 
-def load_vector(address: Int64, when: Any = True) -> list[Int32]:
+def load_vector(address: Int64, when: Any = True, policy: Int64 | None = None) -> list[Int32]:
     """Start to load 16 bytes. Nothing waits for them until `widened` is called."""
-    text = f"ld.global.v4.b32 {registers(0, 4)}, [$4];"
-    return ptx(text, address, updates=[Int32(0)] * 4, when=when)
+    text, hint = f"ld.global.v4.b32 {registers(0, 4)}, [$4];", []
+    if policy is not None:
+        text, hint = f"ld.global.L2::cache_hint.v4.b32 {registers(0, 4)}, [$4], $5;", [policy]
+    return ptx(text, address, *hint, updates=[Int32(0)] * 4, when=when)
 
 
 def widened(dtype: torch.dtype, words: list[Int32]) -> list[Float32]:

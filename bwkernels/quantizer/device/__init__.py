@@ -7,5 +7,7 @@ threads covers whole sectors of memory, and the elements under one scale lie in 
 - `job` says which chunks a thread has.
 - `load` brings them into registers, and finds their *extent*, from which a scale is chosen.
 - `scales` chooses scales and stores them, and `codes` rounds the elements and stores those.
-- `kernel` has one walk through the tensor for each reach of a scale.
+- `rounding` joins those steps, and `agreement` merges the extents of several threads.
+- `kernel` has one walk through the tensor for each reach of a scale. The longest reach is in
+  `whole`, with its `shelf` and its `board`.
 """

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, Uint32, const_expr
 
@@ -14,11 +15,11 @@ from bwkernels.quantizer.device.load import Chunk
 from bwkernels.quantizer.device.scales import Scale, put
 from bwkernels.quantizer.spec import CHUNK, QuantizeSpec
 
-_TO_INTEGER = (
-    1.5 * 2**23
-)  # Added to a small float32, it leaves the nearest integer in the low bits.
+# Added to a small float32, this number leaves the nearest integer in the low bits of its own.
+_TO_INTEGER, _ZERO_BITS = 1.5 * 2**23, 0x4B400000
 _TINY, _BOOST = 2.0**-60, 2.0**64
 _TWO_BFLOAT16 = 0x00010001  # Times the bits of one, it gives a pair.
+_E2M1_LINES, _NIBBLES = ((2.0, 0), (1.0, 2), (0.5, 4)), 0x11111111
 _FP8_NAN, _E5M2_INFINITY = 0x7F, 0x7C
 
 
@@ -68,6 +69,8 @@ def _encoded(spec: QuantizeSpec, values: list[Float32]) -> list[Int32]:
     if number.bits == 8 or (number.bits == 4 and spec.converts_to_fp4):
         count = 32 // number.bits
         return [_converted(number, values[i : i + count]) for i in range(0, CHUNK, count)]
+    if number.bits == 4:
+        return [_e2m1(values[i : i + 8]) for i in range(0, CHUNK, 8)]
     words = [Int32(0)] * (CHUNK * number.bits // 32)
     for i, value in enumerate(values):
         code, (word, bit) = narrow_code(value, number), divmod(i * number.bits, 32)
@@ -87,6 +90,24 @@ def _converted(number: Any, values: list[Float32]) -> Int32:
     return ptx(text, *values, returns=[Int32], pure=True)[0]
 
 
+def _e2m1(values: list[Float32]) -> Int32:
+    """One word of codes, without the instruction for them.
+
+    Up to 2 the code is twice the magnitude, up to 4 it is that plus 2, and then half of it plus 4,
+    until it ends at 7. The least of these lines is always the right one, and an FMA rounds each.
+    """
+    codes, signs = Int32(0), Int32(0)
+    for value in reversed(values):
+        size = f32("abs", value)
+        lines = [f32("fma.rn", size, slope, _TO_INTEGER + at) for slope, at in _E2M1_LINES]
+        code = cutlass.min(_ZERO_BITS + 7, *map(bits_of, lines))  # They order as their bits do.
+        text = "shf.l.wrap.b32 $0, $1, $2, 4;"  # The value's top four bits come in at the bottom.
+        (signs,) = ptx(text, bits_of(value), signs, returns=[Int32], pure=True)
+        (codes,) = ptx("mad.lo.s32 $0, $1, 16, $2;", codes, code, returns=[Int32], pure=True)
+    # Each code came with the bits of `_TO_INTEGER`, which are all taken off at once.
+    return (codes - _ZERO_BITS * _NIBBLES % 2**32) | (signs & ~(7 * _NIBBLES))
+
+
 def _int8(values: list[Float32]) -> Int32:
     """Four codes. The scale keeps them within 127, so none needs a clamp."""
     sums = [bits_of(f32("add.rn", value, _TO_INTEGER)) for value in values]
@@ -101,7 +122,7 @@ def _int8(values: list[Float32]) -> Int32:
 def _int4(values: list[Float32], zero: Float32, column: Int32, count: Int32) -> list[Int32]:
     """The chunk's 8 bytes. Its codes are interleaved with those of the neighbouring thread's."""
     least, most = -zero, 15.0 - zero
-    offset = Int32(zero) - bits_of(Float32(_TO_INTEGER))
+    offset = Int32(zero) - _ZERO_BITS
     clamped = [f32("min", f32("max", value, least), most) for value in values]
     codes = [bits_of(f32("add.rn", value, _TO_INTEGER)) + offset for value in clamped]
     if count < CHUNK:  # Padding has the code 0, and not that of the value 0.
@@ -130,8 +151,8 @@ def from_lane(value: Int32, flips: Any) -> Int32:
 @jit
 def mend_specials(job: Job, place: Place) -> None:
     """Write the fp8 codes of the infinities and NaNs, which `store` has just written as zeros."""
-    spec, step = job.spec, Int32(0)
-    while step < CHUNKS * CHUNK:
+    spec = job.spec
+    for step in cutlass.range(CHUNKS * CHUNK, unroll=1):
         offset = select(step < CHUNK, step, step + (APART - CHUNK))
         address = job.address(place, place.first + offset)
         word = load.load_one(spec.dtype, address, offset < job.elements(place, 0))
@@ -140,4 +161,3 @@ def mend_specials(job: Job, place: Place) -> None:
         if const_expr(spec.recipe.element.name == "e5m2"):
             code = select(size == INFINITY, Int32(Uint32(bits) >> 31) << 7 | _E5M2_INFINITY, code)
         put(1, _address(job, place, 0) + wide(offset), code, size >= INFINITY)
-        step += 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
-from bwkernels.dsl import select
+from bwkernels.dsl import divide, select
 from bwkernels.quantizer.spec import CHUNK, SPAN, SPAN_THREADS, QuantizeSpec, Words
 from bwkernels.schedulers.divisor import Divisor
 
@@ -15,6 +15,11 @@ APART = SPAN_THREADS * CHUNK  # The columns from one of those to the next.
 
 def thread() -> Int32:
     return Int32(cute.arch.thread_idx()[0])
+
+
+def own_span() -> Int32:
+    """Which of its CTA's spans this thread shares."""
+    return divide(thread(), SPAN_THREADS)[0]
 
 
 def wide(index: Int32) -> Int64:
@@ -44,10 +49,14 @@ class Job:
     depth: Int32
     batches: Int32
     is_aligned: Int32
+    band_shift: Int32
+    steps: Int32
+    shelved: Int32
     rows: Divisor
     covered_rows: Divisor
     inner_batches: Divisor
     row_threads: Divisor
+    parts: Divisor
     spans: Divisor  # In a row.
 
     @classmethod
@@ -55,10 +64,11 @@ class Job:
         """On the host."""
         strides = words.outer_stride, words.inner_stride, words.row_stride, words.k_stride
         sizes = words.k, words.depth, words.batches, words.is_aligned
+        counts = words.band_shift, words.steps, words.shelved
         spans = (words.k + (SPAN - 1)) >> (SPAN.bit_length() - 1)
-        divisors = words.rows, words.covered_rows, words.inner_batches, words.row_threads, spans
-        parts: list[Any] = [*words[:5], *strides, *map(Int32, sizes)]
-        return cls(spec, *parts, *(Divisor.of(Int32(each)) for each in divisors))
+        divisors = words.rows, words.covered_rows, words.inner_batches, words.row_threads
+        fields: list[Any] = [*words[:5], *strides, *map(Int32, (*sizes, *counts))]
+        return cls(spec, *fields, *(Divisor.of(Int32(x)) for x in (*divisors, words.parts, spans)))
 
     def place(self, line: Int32, span: Int32, rows: Divisor) -> "Place":
         """This thread's place in a span. `line` counts over all matrices, each of `rows` rows."""
@@ -68,8 +78,9 @@ class Job:
         return Place(batch, row, span, first, is_covered, is_covered & (row < self.rows.value))
 
     def nth_place(self, number: Int32, rows: Divisor) -> "Place":
-        """The same for spans that are numbered through the whole tensor."""
-        line, span = self.spans.divmod(number)
+        """The same for spans that are numbered down each band of rows, and then along it."""
+        band, span = self.spans.divmod(number >> self.band_shift)
+        line = (band << self.band_shift) + (number & ((1 << self.band_shift) - 1))
         return self.place(line, span, rows)
 
     def line(self, place: "Place") -> Int64:

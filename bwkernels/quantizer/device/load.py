@@ -37,9 +37,13 @@ def no_extent(spec: QuantizeSpec) -> Extent:
 
 
 def nothing(spec: QuantizeSpec) -> Loaded:
-    words = CHUNK * spec.held_dtype.itemsize // 4
-    chunks = [[Int32(0)] * words for _ in range(CHUNKS)]
+    chunks = [[Int32(0)] * spec.chunk_words for _ in range(CHUNKS)]
     return Loaded(chunks, [no_extent(spec) for _ in chunks], Boolean(False))
+
+
+def of_finite(spec: QuantizeSpec, chunks: list[Chunk]) -> Loaded:
+    """Chunks that are taken to hold no infinity or NaN."""
+    return Loaded(chunks, [_extent(spec, chunk, Int32(0)) for chunk in chunks], Boolean(False))
 
 
 def merged(first: Extent, *others: Extent) -> Extent:
@@ -56,14 +60,14 @@ def _is_whole(job: Job, place: Place, chunk: int) -> Any:
     return (job.is_aligned != 0) & (job.elements(place, chunk) >= CHUNK)
 
 
-def start_loading(job: Job, place: Place) -> list[Chunk]:
+def start_loading(job: Job, place: Place, policy: Int64 | None = None) -> list[Chunk]:
     """Issue the vector loads. Nothing waits for them before `finish_loading`."""
     start, size = job.row_address(place), job.spec.held_dtype.itemsize
     chunks = []
     for chunk in range(CHUNKS):
         first = start + wide(place.first) * size + chunk * APART * size
         offsets, when = range(0, CHUNK * size, VECTOR_BYTES), _is_whole(job, place, chunk)
-        chunks.append([x for offset in offsets for x in memory.load_vector(first + offset, when)])
+        chunks.append([x for at in offsets for x in memory.load_vector(first + at, when, policy)])
     return chunks
 
 
@@ -71,9 +75,10 @@ def start_loading(job: Job, place: Place) -> list[Chunk]:
 def finish_loading(job: Job, place: Place, chunks: list[Chunk]) -> Loaded:
     spec = job.spec
     chunks = [_completed(job, place, chunk, chunks[chunk]) for chunk in range(CHUNKS)]
-    extents = [_extent(spec, chunk, Int32(0)) for chunk in chunks]
+    extents = of_finite(spec, chunks).extents
     has_specials = _has_specials(spec, merged(*extents))
-    if has_specials:
+    # It runs at most once. The assembler would predicate an `if`, and every span would pay for it.
+    while _has_specials(spec, merged(*extents)):
         flags = [Int32(_has_specials(spec, extent)) for extent in extents]
         chunks = [[_finite(spec.held_dtype, word) for word in chunk] for chunk in chunks]
         extents = [_extent(spec, chunks[chunk], flags[chunk]) for chunk in range(CHUNKS)]

@@ -8,12 +8,10 @@ from cutlass import Boolean, Constexpr, Float32, Int16, Int32, Int64, TFloat32
 
 from bwkernels.dsl import TensorMap, divide, ptx, select
 from bwkernels.gemm.device.arguments import Tensor
+from bwkernels.gemm.device.memory import cache_policy
 from bwkernels.gemm.device.types import DSL_TYPES, registers
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.layout import ScaleLayout, TileLayout
-
-# L2 cache policies, as `createpolicy.fractional` encodes them.
-EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 _Layout = TypeVar("_Layout", TileLayout, ScaleLayout)
 
@@ -26,7 +24,7 @@ class Side(NamedTuple):
     streams: Int64  # Whether L2 should let it go first.
 
     def policy(self) -> Int64:
-        return select(self.streams != 0, _EVICT_FIRST, EVICT_NORMAL, Int64)
+        return cache_policy(evict_first=self.streams != 0)
 
 
 class Box(NamedTuple):

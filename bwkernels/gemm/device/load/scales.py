@@ -8,7 +8,8 @@ from cutlass.memory import SmemAllocator
 
 from bwkernels.dsl import TensorMap, divide, select
 from bwkernels.gemm.device.arguments import Tensor
-from bwkernels.gemm.device.load.operand import EVICT_NORMAL, Box, Buffers, Destination, load_slices
+from bwkernels.gemm.device.load.operand import Box, Buffers, Destination, load_slices
+from bwkernels.gemm.device.memory import cache_policy
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.layout import (
     SCALE_LINE_BYTES,
@@ -59,7 +60,7 @@ class Scales:
         corners = [[0, line, first + i, *batch] for i in range(layout.row_tiles)]
         boxes = [Box(self.map.address(), corner) for corner in corners]
         slice_bytes = layout.panel_bytes // layout.loaders
-        load_slices(layout, boxes, slice_bytes, to, barrier, Int64(EVICT_NORMAL))
+        load_slices(layout, boxes, slice_bytes, to, barrier, cache_policy(evict_first=False))
 
 
 @dataclass(frozen=True)
