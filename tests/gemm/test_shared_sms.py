@@ -50,6 +50,12 @@ def test_a_plain_call_shares_sms_where_whole_ones_would_need_a_second_wave(arch)
     assert running_ctas(explain(arch, 8, rows, 1024)) == rows // 64
 
 
+def test_a_gated_product_on_hopper_takes_whole_sms():
+    for activation, ctas_per_sm in ((None, 2), ("swiglu", 1)):
+        plan = explain(HOPPER, 16, 6144, 1024, activation=activation)
+        assert plan._spec.ctas_per_sm == ctas_per_sm
+
+
 @pytest.mark.needs_dsl
 @pytest.mark.parametrize("arch", BOTH)
 @pytest.mark.parametrize("options", [{}, wide({"activation": "swiglu"})], ids=["plain", "gated"])

@@ -1,5 +1,6 @@
 """Hopper's default kernels."""
 
+import dataclasses
 import functools
 
 from bwkernels.gemm.config import GemmConfig
@@ -86,6 +87,8 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     if signature.ragged:
         return _GROUPED
     dense = _16_BIT
+    if signature.gated:  # With the next product of an MLP behind it, half an SM proved slower.
+        dense = tuple(dataclasses.replace(config, stages=None) for config in dense)
     # Other types were not timed with that tile, and it would leave these long epilogues exposed.
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
     if bits(signature.a_dtype) == 16 and not (reads_matrix or has_softmax or signature.quantizes):
