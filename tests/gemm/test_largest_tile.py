@@ -97,6 +97,11 @@ def test_a_plain_call_takes_it_only_at_the_power_limit(sizes, is_taken):
     assert spec_of(*sizes).borrows_staging == is_taken
 
 
+def test_a_gate_takes_it_only_if_k_is_long_enough_to_make_up_for_its_epilogue():
+    assert spec_of(16384, 16384, 2048, activation="swiglu").pingpong
+    assert spec_of(16384, 28672, 4096, activation="swiglu").borrows_staging
+
+
 @pytest.mark.parametrize(
     "options",
     [{"dtype": torch.int8}, {"config": GemmConfig(stream_k=True)}],

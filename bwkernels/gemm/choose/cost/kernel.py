@@ -19,6 +19,9 @@ _LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of 
 # These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
 # It costs more if its lines change with every block, as they do along a ragged K.
 _GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 5 / 3
+# A gate reads two sums for each result, and was timed to take as long as storing both. The two
+# costs above were fitted without this, so it is left out for experts.
+_GATE_COST = 2
 # An epilogue is straight-line code. If it outgrows the instruction cache, every tile fetches it
 # anew, which was timed to hold the tensor cores as long as storing so many bytes an instruction.
 _CACHED_INSTRUCTIONS, _UNCACHED_INSTRUCTION_COST = 8192, 160
@@ -86,7 +89,9 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
     # An activation other than ReLU takes about as long as the stores.
     activates = types.fusion is not None and types.fusion.activation not in (None, "relu")
     activates |= types.fusion is not None and types.fusion.softmax is not None
-    waits = types.outputs * (spec.stores == "exposed") + (activates and spec.stores != "overlapped")
+    waits = types.outputs * (spec.stores == "exposed")
+    if activates and spec.stores != "overlapped":
+        waits += _GATE_COST if types.gated and not types.ragged else 1
     unstreamed = (x for x in types.inputs if x.is_tiled and x not in spec.streamed_inputs)
     fetches = _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec)
     return Traits(
