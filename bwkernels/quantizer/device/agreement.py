@@ -46,8 +46,8 @@ class Agreement:
     of_warps: cute.Pointer  # For each entry of an extent, a slot for each warp.
 
     @classmethod
-    def allocate(cls, smem: SmemAllocator) -> "Agreement":
-        return cls(smem.allocate_array(Int32, _MOST_ENTRIES * _WARP))
+    def allocate(cls, smem: SmemAllocator | None = None) -> "Agreement":
+        return cls((smem or SmemAllocator()).allocate_array(Int32, _MOST_ENTRIES * _WARP))
 
     def in_cta(self, extent: Extent) -> Extent:
         """Merge the extents of all threads. Before a second call, the CTA must meet elsewhere."""

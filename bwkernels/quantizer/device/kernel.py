@@ -9,7 +9,6 @@ from typing import Any
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 from cutlass.cute.runtime import make_fake_stream
-from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, kernel
@@ -44,9 +43,7 @@ def _walk_tiles(job: Job) -> None:
     down, span = job.spans.divmod(cta())
     place = job.place(down * TILE_ROWS + own_span(), span, job.covered_rows)
     loaded = load.load(job, place)
-    scale = scales.choose(
-        job.spec, Agreement.allocate(SmemAllocator()).in_cta(load.merged(*loaded.extents))
-    )
+    scale = scales.choose(job.spec, Agreement.allocate().in_cta(load.merged(*loaded.extents)))
     store_codes(job, place, loaded, [scale] * CHUNKS)
     scales.store(job, place, place.first, scale, thread() == 0)
 
@@ -57,7 +54,7 @@ def _walk_rows(job: Job) -> None:
 
     A longer one is read from its end for the extent, which leaves its start in the registers.
     """
-    spec, agreement, team = job.spec, Agreement.allocate(SmemAllocator()), job.row_threads
+    spec, agreement, team = job.spec, Agreement.allocate(), job.row_threads
     own_row, member = team.divmod(thread())
     line = cta() * team.divmod(Int32(cute.arch.block_dim()[0]))[0] + own_row
     own, width = divide(member, SPAN_THREADS)[0], divide(team.value, SPAN_THREADS)[0]

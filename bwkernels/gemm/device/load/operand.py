@@ -8,6 +8,7 @@ from cutlass import Boolean, Constexpr, Float32, Int16, Int32, Int64, TFloat32
 
 from bwkernels.dsl import TensorMap, divide, ptx, select
 from bwkernels.gemm.device.arguments import Tensor
+from bwkernels.gemm.device.memory import EVICT_NORMAL as EVICT_NORMAL  # It was released here.
 from bwkernels.gemm.device.memory import cache_policy
 from bwkernels.gemm.device.types import DSL_TYPES, registers
 from bwkernels.gemm.device.work import Work
