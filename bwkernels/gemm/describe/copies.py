@@ -5,6 +5,7 @@ needs every line to start on a multiple of 16 bytes.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ _OWN_KERNEL_FROM = 2**22  # Elements. Below this, PyTorch's copy is not worth a 
 _SHORTEST_TRANSPOSED = 16  # A matrix with a shorter side would leave our kernel's tiles near empty.
 
 # A copy kernel, and its arguments after the two addresses.
-_OwnKernel = tuple[type[PadSpec] | type[TransposeSpec], tuple[int, ...]]
+_OwnKernel = tuple[type[PadSpec], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -100,18 +101,26 @@ class Copy:
 
     def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
         shape = (*self.padded.shape[:-1], self.source.shape[-1])
-        room = (*shape[:-1], _padded_length(self.padded))
         allocate = tensor.new_empty if shape == self.padded.shape else tensor.new_zeros
-        buffer = allocate(room, dtype=self.padded.dtype)
+        buffer = allocate(self._room, dtype=self.padded.dtype)
         if shape[-1] == 0:
             return buffer
-        if (own := self._padding(room) or self._transposing(room)) is not None:
-            kind, sizes = own
+        if self._own_kernel is not None:
+            kind, sizes = self._own_kernel
             launch = target.launcher(kind(target.device.arch, tensor.element_size()))
             launch((tensor.data_ptr(), buffer.data_ptr(), *sizes), (tensor, buffer))
         else:
             buffer[..., : shape[-1]] = tensor.detach().as_strided(shape, self.source.strides)
         return buffer
+
+    @functools.cached_property
+    def _room(self) -> tuple[int, ...]:
+        """The buffer's shape."""
+        return *self.padded.shape[:-1], _padded_length(self.padded)
+
+    @functools.cached_property
+    def _own_kernel(self) -> _OwnKernel | None:
+        return self._padding(self._room) or self._transposing(self._room)
 
     def _padding(self, room: tuple[int, ...]) -> _OwnKernel | None:
         *strides, step = self.source.strides

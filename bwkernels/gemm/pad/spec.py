@@ -17,11 +17,8 @@ class PadSpec:
 
 
 @dataclass(frozen=True)
-class TransposeSpec:
-    """All that a transposing copy is compiled from."""
-
-    arch: str
-    itemsize: int
+class TransposeSpec(PadSpec):
+    """A padding copy that also transposes."""
 
     entry = "bwkernels.gemm.pad.transpose"
 
