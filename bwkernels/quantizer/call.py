@@ -13,7 +13,6 @@ from bwkernels.quant import storage
 from bwkernels.quant.formats import Recipe
 from bwkernels.quant.stored import Stored, scale_shape
 from bwkernels.quantizer.spec import (
-    AGREEMENT_BYTES,
     SHELF_BYTES,
     SMALL_PART_SPANS,
     SPAN,
@@ -134,8 +133,7 @@ def _words(x: Tensor, spec: QuantizeSpec, sm_count: int) -> Words:
         *(k, storage.padded_depth(k, spec.recipe.element.bits), rows, covered_rows, batches, inner),
         *strides,
         int(is_aligned and x.stride(-1) == 1),
-        *(row_threads, band.bit_length() - 1, *sharing),
-        *(AGREEMENT_BYTES + sharing.shelved * spec.step_bytes, threads, ctas),
+        *(row_threads, band.bit_length() - 1, *sharing, threads, ctas),
     )
     return Words._make(words)
 

@@ -109,6 +109,5 @@ class Words(NamedTuple):
     steps: Any  # These three are of the "tensor" walk.
     parts: Any
     shelved: Any  # The steps of a part that stay in shared memory.
-    shared_bytes: Any
     threads: Any
     ctas: Any

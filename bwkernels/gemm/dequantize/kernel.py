@@ -16,7 +16,7 @@ from bwkernels.dsl import ceil_div, jit, kernel, ptx
 from bwkernels.gemm.dequantize.spec import THREAD_ELEMENTS, DequantizeSpec
 from bwkernels.gemm.device import memory
 from bwkernels.gemm.device.decode import Decoder
-from bwkernels.gemm.device.load.weight_scales import Records, load_words
+from bwkernels.gemm.device.load.weight_scales import Records
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.spec.elements import INT4, bits
 from bwkernels.schedulers.divisor import Divisor
@@ -81,8 +81,8 @@ def _load(job: Job, batch: Int32, row: Int32, k: Int32) -> _Loaded:
     if spec.has_tensor_scale:
         first, batch_bytes, row_bytes = job.tensor_scales
         (second,) = memory.load_floats(first + batch_bytes * batch + row_bytes * row, 1)
-    words = load_words("global", start, count * size // 8)
-    return words, load_words("global", address + byte, scale.group_bytes), second
+    words = memory.load_words("global", start, count * size // 8)
+    return words, memory.load_words("global", address + byte, scale.group_bytes), second
 
 
 def _store(spec: DequantizeSpec, address: Int64, loaded: _Loaded, k: Int32, when: Any) -> None:
@@ -120,10 +120,7 @@ def launch(
 ) -> None:
     records = Records(scales, scale_row_bytes, record_bytes, scale_batch_bytes, Int64(0))
     seconds = tensor_scale, tensor_scale_batch_bytes, tensor_scale_row_bytes
-    along_k, along_rows = (
-        ceil_div(length, _WARP_ELEMENTS),
-        ceil_div(rows, _WARP_ROWS),
-    )
+    along_k, along_rows = ceil_div(length, _WARP_ELEMENTS), ceil_div(rows, _WARP_ROWS)
     sizes = batches, rows, length, Divisor.of(along_k), Divisor.of(along_rows)
     blocks = ceil_div(batches * along_rows * along_k, _WARPS)
     bwkernels_dequantize(Job(spec, data, row_bytes, records, seconds, result, *sizes)).launch(

@@ -26,6 +26,15 @@ def load_floats(address: Int64, count: int) -> list[Float32]:
     return ptx(text, address, returns=[Float32] * count)
 
 
+def load_words(space: str, address: Int32 | Int64, size: int) -> list[Int32]:
+    """Load 1, 2, 4, 8 or 16 bytes. Fewer than four become the low ones of a word."""
+    count = max(1, size // 4)
+    if count == 1:
+        return ptx(f"ld.{space}.u{8 * size} $0, [$1];", address, returns=[Int32])
+    text = f"ld.{space}.v{count}.b32 {registers(0, count)}, [${count}];"
+    return ptx(text, address, returns=[Int32] * count)
+
+
 def load_vector(address: Int64, when: Any = True, policy: Int64 | None = None) -> list[Int32]:
     """Start to load 16 bytes. Nothing waits for them until `widened` is called."""
     text, hint = f"ld.global.v4.b32 {registers(0, 4)}, [$4];", []

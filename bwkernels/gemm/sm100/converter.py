@@ -15,7 +15,8 @@ from bwkernels.dsl import divide, jit, ptx
 from bwkernels.gemm.device.decode import Decoder, Scale
 from bwkernels.gemm.device.epilogue.buffers import swizzled
 from bwkernels.gemm.device.load.operand import Stages
-from bwkernels.gemm.device.load.weight_scales import RowScales, load_words
+from bwkernels.gemm.device.load.weight_scales import RowScales
+from bwkernels.gemm.device.memory import load_words
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.device.work import Place

@@ -12,7 +12,8 @@ from cutlass import Constexpr, Int32, cute
 from bwkernels.dsl import Registers, ptx
 from bwkernels.gemm.device.decode import Decoder, Scale
 from bwkernels.gemm.device.epilogue.buffers import swizzled
-from bwkernels.gemm.device.load.weight_scales import RecordStages, RowScales, load_words
+from bwkernels.gemm.device.load.weight_scales import RecordStages, RowScales
+from bwkernels.gemm.device.memory import load_words
 from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.sm90.spec import Sm90Spec
 from bwkernels.gemm.spec.elements import E2M1, INT4

@@ -18,6 +18,7 @@ from bwkernels.quantizer.device.job import CHUNKS, Job, cta, own_span, thread
 from bwkernels.quantizer.device.rounding import round_span, store_codes, store_padding
 from bwkernels.quantizer.device.whole import walk_tensor
 from bwkernels.quantizer.spec import (
+    AGREEMENT_BYTES,
     SPAN_THREADS,
     THREADS,
     TILE_ROWS,
@@ -98,7 +99,7 @@ def launch(
         grid=(Int32(words.ctas), 1, 1),
         block=(Int32(words.threads), 1, 1),
         max_number_threads=(spec.sm_threads, 1, 1),
-        smem=Int32(words.shared_bytes),
+        smem=AGREEMENT_BYTES + Int32(words.shelved) * spec.step_bytes,
         use_pdl=may_overlap != 0,
         stream=stream,
     )

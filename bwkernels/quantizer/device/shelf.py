@@ -7,6 +7,7 @@ from cutlass import Constexpr, Int32
 from cutlass.memory import SmemAllocator
 
 from bwkernels.dsl import ptx
+from bwkernels.gemm.device.memory import load_words
 from bwkernels.gemm.device.types import registers
 from bwkernels.quantizer.device.job import CHUNKS, thread
 from bwkernels.quantizer.device.load import Chunk
@@ -33,9 +34,9 @@ class Shelf:
             ptx(text, self._address(turn, i), *words[i : i + 4], when=when)
 
     def take(self, turn: Int32) -> list[Chunk]:
-        text, size = f"ld.shared.v4.b32 {registers(0, 4)}, [$4];", self.spec.chunk_words
+        size = self.spec.chunk_words
         addresses = [self._address(turn, i) for i in range(0, CHUNKS * size, 4)]
-        words = [word for each in addresses for word in ptx(text, each, returns=[Int32] * 4)]
+        words = [word for each in addresses for word in load_words("shared", each, VECTOR_BYTES)]
         return [words[i : i + size] for i in range(0, len(words), size)]
 
     def _address(self, turn: Int32, word: int) -> Int32:

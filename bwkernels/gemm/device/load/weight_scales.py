@@ -16,7 +16,7 @@ from bwkernels.dsl import ptx, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.decode import Decoder, Scale
 from bwkernels.gemm.device.load.gated import up_comes_first
-from bwkernels.gemm.device.types import registers
+from bwkernels.gemm.device.memory import load_words
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import GATE_ROWS, TileLayout
@@ -182,12 +182,3 @@ class RowScales:
             )
             self._records[record] = self._decoder.scales(words, self._size // scale.group_bytes)
         return self._records[record][byte // scale.group_bytes]
-
-
-def load_words(space: str, address: Int32 | Int64, size: int) -> list[Int32]:
-    """Load 1, 2, 4, 8 or 16 bytes. Fewer than four become the low ones of a word."""
-    count = max(1, size // 4)
-    if count == 1:
-        return ptx(f"ld.{space}.u{8 * size} $0, [$1];", address, returns=[Int32])
-    text = f"ld.{space}.v{count}.b32 {registers(0, count)}, [${count}];"
-    return ptx(text, address, returns=[Int32] * count)
