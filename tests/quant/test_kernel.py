@@ -172,6 +172,20 @@ def test_every_value_is_rounded_to_e2m1_without_the_instruction(target):
     check(target, x, arguments("mxfp4"))
 
 
+@pytest.mark.parametrize("target", [HOPPER, wide(BLACKWELL)], indirect=True)
+@pytest.mark.parametrize("element", ["int4", "uint4"])
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name_of)
+def test_ties_and_their_neighbours_are_rounded_to_int4_without_a_division(target, dtype, element):
+    """Each group has another scale. Those of few bits give true ties, and the others near ones."""
+    scales = torch.cat([torch.arange(16, 32) / 16, 1 + torch.rand(48)]).to(dtype).float()
+    ties = (scales[:, None] * torch.arange(-7.5, 8)).to(dtype)
+    bits = ties[:, 1:-1].view(torch.int16)
+    x = torch.cat([ties, (bits - 1).view(dtype), (bits + 1).view(dtype), ties, ties[:, :4]], 1)
+    # With zero points, these rows have an odd one, and then an even one.
+    shifted = [(x + scales[:, None] * by).to(dtype) for by in (0.5, 1.5)]
+    check(target, torch.cat([x, *shifted]), arguments("int4", element, 64))
+
+
 TENSOR_WALKS = [
     QUICK[5],
     wide(HOPPER, F16, arguments("fp4")),

@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Int64, Uint32, const_expr
 
 from bwkernels.dsl import jit, ptx, select
 from bwkernels.gemm.device.types import registers
+from bwkernels.quant.int4 import MIDDLE
 from bwkernels.quantizer.device import load
 from bwkernels.quantizer.device.arithmetic import INFINITY, bits_of, f32, narrow_code, quotient
 from bwkernels.quantizer.device.job import APART, CHUNKS, Job, Place, wide
@@ -16,20 +17,23 @@ from bwkernels.quantizer.device.scales import Scale, put
 from bwkernels.quantizer.spec import CHUNK, QuantizeSpec
 
 # Added to a small float32, this number leaves the nearest integer in the low bits of its own.
-_TO_INTEGER, _ZERO_BITS = 1.5 * 2**23, 0x4B400000
+_TO_INTEGER = 1.5 * 2**23
+_UNIT = 2.0**-149  # The least float32. The bits of a small multiple of it are that integer.
+_SNAP = 192  # Added to a float32 within 64 of zero, it rounds that to a multiple of 2^-16.
 _TINY, _BOOST = 2.0**-60, 2.0**64
 _TWO_BFLOAT16 = 0x00010001  # Times the bits of one, it gives a pair.
-_E2M1_LINES, _NIBBLES = ((2.0, 0), (1.0, 2), (0.5, 4)), 0x11111111
+_E2M1_LINES, _SIGNS = ((4, 0), (2, 2), (1, 4)), ~0x77777777
 _FP8_NAN, _E5M2_INFINITY = 0x7F, 0x7C
 
 
 def store(job: Job, place: Place, chunk: int, words: Chunk, scale: Scale) -> None:
     spec = job.spec
-    values = _scaled(spec, words, scale)
     if spec.recipe.format == "int4":
-        packed = _int4(values, scale.zero, place.column(chunk), job.elements(place, chunk))
+        codes = _int4(spec, words, scale)
+        packed = _interleaved(codes, place.column(chunk), job.elements(place, chunk))
     else:
-        packed = [select(scale.is_usable, word, 0) for word in _encoded(spec, values)]
+        encoded = _encoded(spec, _scaled(spec, words, scale))
+        packed = [select(scale.is_usable, word, 0) for word in encoded]
     address, when = _address(job, place, chunk), place.is_real & (place.column(chunk) < job.depth)
     if len(packed) == 3:  # Twelve bytes are aligned only to four.
         for i, word in enumerate(packed):
@@ -46,14 +50,19 @@ def _address(job: Job, place: Place, chunk: int) -> Int64:
 
 
 def _scaled(spec: QuantizeSpec, words: Chunk, scale: Scale) -> list[Float32]:
+    """The elements in their codes' range. `_e2m1` takes them halved, so its slopes are whole."""
     dtype, divisor = spec.held_dtype, scale.divisor
+    share = 0.5 if spec.recipe.element.name == "e2m1" and not spec.converts_to_fp4 else 1.0
     if divisor is None:
-        return [f32("mul.rn", value, scale.factor) for value in load.widened(dtype, words)]
-    if dtype != torch.float16:  # Whose values are never that small.
+        factor = scale.factor * share
+        return [f32("mul.rn", value, factor) for value in load.widened(dtype, words)]
+    if dtype == torch.float16:  # Whose values are neither tiny nor huge.
+        divisor *= 1 / share
+    else:
         # Under a tiny divisor the remainders in `quotient` would underflow. So both sides grow by
         # a power of two, which changes no quotient.
         boost = select(divisor < _TINY, _BOOST, 1.0, Float32)
-        divisor, kind, factor = f32("mul.rn", divisor, boost), "f32", bits_of(boost)
+        divisor, kind, factor = f32("mul.rn", divisor, boost), "f32", bits_of(boost * share)
         if dtype == torch.bfloat16:
             kind, factor = "bf16x2", (factor >> 16) * _TWO_BFLOAT16
         text = f"mul.rn.{kind} $0, $1, $2;"
@@ -91,21 +100,30 @@ def _converted(number: Any, values: list[Float32]) -> Int32:
 
 
 def _e2m1(values: list[Float32]) -> Int32:
-    """One word of codes, without the instruction for them.
+    """One word of codes for twice these values, without the instruction for them.
 
     Up to 2 the code is twice the magnitude, up to 4 it is that plus 2, and then half of it plus 4,
     until it ends at 7. The least of these lines is always the right one, and an FMA rounds each.
     """
-    codes, signs = Int32(0), Int32(0)
-    for value in reversed(values):
+    codes = []
+    for value in values:
         size = f32("abs", value)
-        lines = [f32("fma.rn", size, slope, _TO_INTEGER + at) for slope, at in _E2M1_LINES]
-        code = cutlass.min(_ZERO_BITS + 7, *map(bits_of, lines))  # They order as their bits do.
-        text = "shf.l.wrap.b32 $0, $1, $2, 4;"  # The value's top four bits come in at the bottom.
-        (signs,) = ptx(text, bits_of(value), signs, returns=[Int32], pure=True)
-        (codes,) = ptx("mad.lo.s32 $0, $1, 16, $2;", codes, code, returns=[Int32], pure=True)
-    # Each code came with the bits of `_TO_INTEGER`, which are all taken off at once.
-    return (codes - _ZERO_BITS * _NIBBLES % 2**32) | (signs & ~(7 * _NIBBLES))
+        codes.append(cutlass.min(*(_counted(size, slope, at) for slope, at in _E2M1_LINES)))
+    # Taken for an integer, a negative value saturates to the sign bit, and no other one sets that.
+    return _nibbles("s4", codes) | _nibbles("s4", list(map(bits_of, values))) & _SIGNS
+
+
+def _counted(value: Float32, slope: int, at: int) -> Int32:
+    """Round `value * slope + at` to an integer, if that is not negative. `at` must be even."""
+    return bits_of(f32("fma.rn", value, slope * _UNIT, at * _UNIT))
+
+
+def _nibbles(kind: str, integers: list[Int32]) -> Int32:
+    """Saturate eight integers to "s4" or "u4", and pack them, the first one lowest."""
+    word, text = Int32(0), f"cvt.pack.sat.{kind}.s32.b32 $0, $1, $2, $3;"
+    for i in reversed(range(0, 8, 2)):
+        (word,) = ptx(text, integers[i + 1], integers[i], word, returns=[Int32], pure=True)
+    return word
 
 
 def _int8(values: list[Float32]) -> Int32:
@@ -118,29 +136,41 @@ def _int8(values: list[Float32]) -> Int32:
     return ptx(text, *sums, returns=[Int32], pure=True)[0]
 
 
+def _int4(spec: QuantizeSpec, words: Chunk, scale: Scale) -> list[Int32]:
+    """The chunk's codes, which are yet to be saturated.
+
+    A quotient of two 16-bit numbers is a tie or else at least 2^-13 from one. The product with a
+    rough reciprocal is then as good, once `_SNAP` has rounded its error away.
+    """
+    if spec.dtype.itemsize == spec.recipe.scale_dtype.itemsize == 2:
+        reciprocal, bias = f32("rcp.approx.ftz", scale.divisor), _SNAP
+        values = [
+            f32("fma.rn", x, reciprocal, float(bias)) for x in load.widened(spec.dtype, words)
+        ]
+    else:
+        values, bias = _scaled(spec, words, scale), 0
+    if not spec.recipe.zero_point:
+        return [_counted(value, 1, MIDDLE - bias) for value in values]
+    offset = f32("mul.rn", scale.zero - bias, _UNIT)  # It may be odd, so it is added last.
+    return [bits_of(f32("add.rn", f32("mul.rn", value, _UNIT), offset)) for value in values]
+
+
 @jit
-def _int4(values: list[Float32], zero: Float32, column: Int32, count: Int32) -> list[Int32]:
-    """The chunk's 8 bytes. Its codes are interleaved with those of the neighbouring thread's."""
-    least, most = -zero, 15.0 - zero
-    offset = Int32(zero) - _ZERO_BITS
-    clamped = [f32("min", f32("max", value, least), most) for value in values]
-    codes = [bits_of(f32("add.rn", value, _TO_INTEGER)) + offset for value in clamped]
+def _interleaved(codes: list[Int32], column: Int32, count: Int32) -> list[Int32]:
+    """The chunk's 8 bytes of int4, which it trades with the neighbouring thread's.
+
+    Code `8j + 2c + e` of 32 is nibble `j + 4e` of word `c`. So a byte has two codes that are eight
+    apart, and a word's bytes come from the two threads in turn. Each thread keeps two words.
+    """
     if count < CHUNK:  # Padding has the code 0, and not that of the value 0.
         codes = [select(count > i, codes[i], 0) for i in range(CHUNK)]
-    return _interleaved(codes, (column & CHUNK) != 0)
-
-
-def _interleaved(codes: list[Int32], is_second: Any) -> list[Int32]:
-    """Code `8j + 2c + e` of 32 is nibble `j + 4e` of word `c`. Each thread keeps two words."""
-    words = [
-        sum(codes[8 * j + 2 * c + e] << 4 * (j + 4 * e) for j in range(2) for e in range(2))
-        for c in range(4)
-    ]
-    result = []
-    for first, second in zip(words[:2], words[2:], strict=True):
-        other = from_lane(select(is_second, first, second), 1)
-        result.append(select(is_second, other | second << 8, first | other << 8))
-    return result
+    in_bytes = [codes[i + 8 * j] for i in range(8) for j in range(2)]
+    low, high = _nibbles("u4", in_bytes[:8]), _nibbles("u4", in_bytes[8:])
+    is_second = (column & CHUNK) != 0
+    own, other = select(is_second, high, low), from_lane(select(is_second, low, high), 1)
+    picks = select(is_second, 0x1504, 0x5140), select(is_second, 0x3726, 0x7362)
+    text = "prmt.b32 $0, $1, $2, $3;"
+    return [ptx(text, own, other, pick, returns=[Int32], pure=True)[0] for pick in picks]
 
 
 def from_lane(value: Int32, flips: Any) -> Int32:
