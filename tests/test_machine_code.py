@@ -6,6 +6,7 @@ import torch
 
 import bwkernels
 from bwkernels import GemmConfig
+from bwkernels.gemm import api
 from bwkernels.gemm.choose.heuristics import default_configs
 from bwkernels.gemm.pad.spec import TransposeSpec
 from bwkernels.machine_code import IssueLoop, analyse, inspect
@@ -236,6 +237,29 @@ def test_the_kernels_of_experts_in_fp8_pass_the_gates(arch, tokens):
         bwkernels.moe(x, *weights, empty(tokens, 8, dtype=torch.int64), empty(tokens, 8))
     failures = {str(each): inspect(cache.fetch(each).cubin).failures() for each in recipes}
     assert len(failures) == 4 and not any(failures.values()), failures
+
+
+@pytest.mark.wide
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("form", ["plain", "bias", "float32 c", "gathered"])
+def test_the_widest_run_with_a_scale_for_each_column_passes_the_gates(form):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    index = empty(8192, dtype=torch.int32)
+    groups, arguments = {
+        "plain": ((), {}),
+        "bias": ((), {"bias": empty(4096), "activation": "gelu"}),
+        "float32 c": ((), {"c": empty(8192, 4096).float(), "out_dtype": torch.float32}),
+        "gathered": ((8,), {"offs": index[:8], "a_index": index, "activation": "swiglu"}),
+    }[form]
+    a, b = (bwkernels.quantize(empty(*x, 4096), "fp8_group") for x in ((8192,), (*groups, 4096)))
+    specs = []
+    with on_meta(flagship("sm_90a"), specs.append):
+        api.gemm(a, b.mT, config=GemmConfig(tile=(128, 192, 128)), **arguments)
+    (spec,) = specs
+    assert spec.run_columns == 192 and not spec.spills
+    assert not inspect(cache.fetch(spec).cubin).failures()
 
 
 def grouped_call(form):

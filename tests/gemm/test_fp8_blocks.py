@@ -8,6 +8,7 @@ import torch
 import bwkernels
 from bwkernels import Gated, GemmConfig, QuantizedTensor
 from bwkernels.gemm import api
+from bwkernels.gemm.choose import heuristics
 from tests.gemm.test_groups import reference
 from tests.support import BLACKWELL, HOPPER, exact_product, integers, wide
 
@@ -48,6 +49,7 @@ def case(arch, a, b, **config):
     ("target", "a_format", "b_format", "config"),
     [
         case(HOPPER, GROUP, BLOCK, tile=(128, 192, 128), cluster=PAIR),
+        case(HOPPER, GROUP, GROUP, tile=(128, 144, 128)),
         case(BLACKWELL, GROUP, BLOCK, tile=(256, 192, 128), cluster=PAIR),
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 256, 128), stream_k=True)),
         wide(case(HOPPER, GROUP, BLOCK, tile=(192, 128, 128), scheduler="dynamic")),
@@ -55,6 +57,9 @@ def case(arch, a, b, **config):
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 64, 128), pingpong=True)),
         wide(case(HOPPER, GROUP, BLOCK, tile=(128, 128, 128), split_k=3)),
         wide(case(HOPPER, GROUP, GROUP, tile=(128, 192, 128), cluster=(1, 2))),
+        wide(case(HOPPER, GROUP, GROUP, tile=(128, 192, 128), stream_k=True)),
+        wide(case(HOPPER, GROUP, GROUP, tile=(128, 240, 128))),  # Its runs cut a vector of scales.
+        wide(case(HOPPER, GROUP, GROUP, tile=(64, 104, 128))),
         wide(case(HOPPER, BLOCK, GROUP, tile=(256, 64, 128), split_k=2)),
         wide(case(HOPPER, BLOCK, BLOCK, tile=(128, 160, 128), swap_ab=True, fast_accum=True)),
         wide(case(BLACKWELL, GROUP, GROUP, tile=(256, 256, 128), mixed_clusters=True)),
@@ -243,6 +248,13 @@ def test_the_default_kernels_follow_the_shape(arch):
     assert (
         len({plan(8, *x).tuning_key for x in [(GROUP, BLOCK), (GROUP, GROUP), ("fp8",) * 2]}) == 3
     )
+
+
+@pytest.mark.parametrize("format", [GROUP, BLOCK])
+def test_a_large_product_on_hopper_sums_each_step_in_one_wide_run(format):
+    plan = bwkernels.explain(on_meta(GROUP, 8192, 8192), on_meta(format, 8192, 8192).t(), HOPPER)
+    spec = heuristics.choose(*plan._question).spec
+    assert spec.run_columns == spec.tile[1] > 128
 
 
 @pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])

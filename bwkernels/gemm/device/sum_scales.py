@@ -13,6 +13,7 @@ from cutlass.memory import SmemAllocator
 from bwkernels import sync
 from bwkernels.dsl import Registers, divide, ptx
 from bwkernels.gemm.device.epilogue.activations import elementwise
+from bwkernels.gemm.device.types import registers
 from bwkernels.gemm.spec.activations import FMA, PRODUCT
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import Piece
@@ -53,7 +54,7 @@ class ScaleRing:
     def reader(self, row: Int32, column: Int32) -> "ScaleReader":
         """Give the side of the warp whose part of each tile starts at this place."""
         (a, b), lane = self.tables, Int32(cute.arch.lane_idx())
-        offsets = _offset(a, row, lane >> 2), a.bytes + _offset(b, column, 2 * (lane & 3))
+        offsets = _offset(a, row, lane >> 2), a.bytes + _offset(b, column, b.entry(2) * (lane & 3))
         return ScaleReader(self, self.ring.consumer(), *offsets, Registers.holding(0))
 
 
@@ -82,12 +83,16 @@ class ScaleReader:
 
     def read(self, *pieces: Piece) -> list[Float32]:
         """Load what this lane needs for these pieces: its rows' scales, and then its columns'."""
-        tables, start = self.slots.tables, self.slots.address(self.stage.get()[0])
-        rows, columns = tables.needed(*pieces)
-        side_by_side = 2 if tables.b.span == 1 else tables.b.parts
-        loads = [(start + self.a_offset, entry, 1) for entry in rows]
-        loads += [(start + self.b_offset, x, side_by_side) for x in columns[::side_by_side]]
-        return [value for load in loads for value in _load(*load)]
+        start, rows = self._start() + self.a_offset, self.slots.tables.needed(*pieces)[0]
+        return [_load(start, entry, 1)[0] for entry in rows] + self.read_columns(*pieces)
+
+    def read_columns(self, *pieces: Piece) -> list[Float32]:
+        tables, start = self.slots.tables, self._start() + self.b_offset
+        loads = tables.column_loads(*pieces)
+        return [value for entry, count in loads for value in _load(start, entry, count)]
+
+    def _start(self) -> Int32:
+        return self.slots.address(self.stage.get()[0])
 
     def release(self) -> None:
         sync.sync_warp()  # One lane's releasing arrive then covers the loads of all.
@@ -113,5 +118,6 @@ class ScaleReader:
 
 
 def _load(address: Int32, entry: int, count: int) -> list[Float32]:
-    text = "ld.shared.f32 $0, [$1" if count == 1 else "ld.shared.v2.f32 {$0, $1}, [$2"
-    return ptx(f"{text}+{entry * SCALE_BYTES}];", address, returns=[Float32] * count)
+    into = f"v{count}.f32 {registers(0, count)}" if count > 1 else "f32 $0"
+    text = f"ld.shared.{into}, [${count}+{entry * SCALE_BYTES}];"
+    return ptx(text, address, returns=[Float32] * count)

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32
+from cutlass import Constexpr, Float32
 
 from bwkernels.dsl import Registers
 from bwkernels.gemm.device.sum_scales import ScaleReader
 from bwkernels.gemm.sm90.accumulator import Accumulator, Promoting
+from bwkernels.gemm.sm90.scaled_spec import FIRST_SCALED, ScaledSpec
+from bwkernels.gemm.spec.layout import Piece
 
 
 @dataclass(frozen=True)
 class Scaling(Promoting):
     """A run's scales are loaded while its MMAs run, so adding it takes no longer than unscaled."""
 
+    spec: Constexpr[ScaledSpec]
     reader: ScaleReader
 
     def _scales_of(self, slab: int, column: int) -> list[Any]:
@@ -54,13 +57,45 @@ class ScalingAhead(Scaling):
         """Do nothing, since the scales' slot has been released already."""
 
 
+@dataclass(frozen=True)
+class ScalingStreamed(Scaling):
+    """Where each column has a scale, a wide run leaves registers for only the first few of those.
+
+    The others are loaded while the sums are added, into the registers that this frees.
+    """
+
+    first: Registers
+
+    def _scales_of(self, slab: int, column: int) -> list[Any]:
+        return []
+
+    def _started(self, slab: int, column: int) -> None:
+        self.reader.wait()
+        self.first.set(*self.reader.read(FIRST_SCALED))
+
+    def _added(
+        self, slab: int, column: int, sums: list[Any], partial: list[Any], scales: list[Any]
+    ) -> list[Any]:
+        run = self.spec.run_piece(slab, column)
+        rest = run._replace(column=FIRST_SCALED.width, width=run.width - FIRST_SCALED.width)
+        scales = [*self.first.get(), *self.reader.read_columns(rest)]
+        sums = self.reader.add(run, sums, partial, scales)
+        self.reader.release()
+        return sums
+
+
 def scaled(accumulator: Accumulator, reader: ScaleReader | None) -> Accumulator:
     """Make a promoting accumulator apply the scales, if the operands have any."""
     if reader is None:
         return accumulator
-    assert isinstance(accumulator, Promoting)
-    if not accumulator.spec.reads_scales_ahead:
-        return Scaling(**vars(accumulator), reader=reader)
-    count = reader.slots.tables.registers(*accumulator.spec.step_pieces)
-    upcoming = Registers.holding(*[0] * count, kind=Float32)
-    return ScalingAhead(**vars(accumulator), reader=reader, upcoming=upcoming)
+    assert isinstance(accumulator, Promoting) and isinstance(accumulator.spec, ScaledSpec)
+    spec, fields = accumulator.spec, vars(accumulator)
+
+    def room_for(*pieces: Piece) -> Registers:
+        return Registers.holding(*[0] * reader.slots.tables.registers(*pieces), kind=Float32)
+
+    if spec.streams_scales:
+        return ScalingStreamed(**fields, reader=reader, first=room_for(FIRST_SCALED))
+    if spec.reads_scales_ahead:
+        return ScalingAhead(**fields, reader=reader, upcoming=room_for(*spec.step_pieces))
+    return Scaling(**fields, reader=reader)

@@ -43,7 +43,8 @@ def _listed(signature: Signature) -> tuple[GemmConfig, ...]:
         )
     return (
         *(make(128, n, 128, _PAIR) for n in (256, 224, 192, 160, 128, 96) if n <= widest),
-        make(128, widest, 128, _PAIR, stream_k=True),
+        # Stream-K leaves no registers for a wide run with a scale for each column.
+        make(128, widest, 128, _PAIR, stream_k=True) if has_blocks else make(128, 176, 128, _PAIR),
         *(make(128, n, 128) for n in (widest, 128, 64)),
         make(128, 128, 128, _ROW_PAIR),
         make(192, 128 if has_blocks else 64, 128),

@@ -12,7 +12,7 @@ from bwkernels import switches
 from bwkernels.gemm.spec.elements import E2M1, INT4, Element, name
 from bwkernels.gemm.spec.epilogue import Input
 from bwkernels.gemm.spec.kernel import KernelSpec, Signature
-from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, Piece, ceil_div
+from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, ceil_div
 
 MMA_M = 64
 PROMOTION_K = 128  # The most fp8 products that the tensor core sums, unless `fast_accum`.
@@ -26,10 +26,7 @@ _HIDDEN_DECODING = {3: 0.1, 4: 0.14}  # By warpgroups, beside two. Timed with 8 
 _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
-_FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
-_SCALES_AHEAD = 6  # So many of the next stage's fit there beside the factors in use.
-_LONG_RUN = 192  # Columns. With scales, such a stage was timed as fast as one of two runs.
-_STREAM_K_DELAY = 128  # In columns of sums. With scales, stream-K's loop was timed 4 to 8% slower.
+_WIDEST_UNDEFERRED = 64  # Columns of a promoting kernel.
 # Elements. A smaller tile waits for its loads, and cannot make up for a warpgroup's delay.
 _LEAST_STAGGERED = 128 * 128
 _MOST_HELD_IN_TWO_EPILOGUES = 200  # Registers, with the inputs.
@@ -131,29 +128,7 @@ class Sm90Spec(KernelSpec):
         return max((w for w in widths if self._run_registers(w) <= room), default=8)
 
     def _run_registers(self, width: int) -> int:
-        return width // 2 + max(0, self.scale_registers(width) - _FREE_SCALES)
-
-    def run_piece(self, slab: int, column: int) -> Piece:
-        return Piece(slab, self.slab_rows[slab], column, self.run_columns)
-
-    def scale_registers(self, width: int) -> int:
-        """The most scales that a thread holds for a run of this width."""
-        if self.sum_scales is None:
-            return 0
-        runs = (Piece(0, 0, column, width) for column in range(0, self.tile[1], width))
-        return max(map(self.sum_scales.registers, runs))
-
-    @property
-    def step_pieces(self) -> list[Piece]:
-        """The runs of each 128 of K."""
-        return [self.run_piece(slab, column) for k, slab, column in self.runs if k == 0]
-
-    @property
-    def reads_scales_ahead(self) -> bool:
-        """Whether a thread loads all of a stage's scales during the stage before."""
-        if self.sum_scales is None or self.stage_steps > 1 or self.consumer_groups > 2:
-            return False
-        return self.sum_scales.registers(*self.step_pieces) <= _SCALES_AHEAD
+        return width // 2
 
     @property
     def runs(self) -> tuple[tuple[int, int, int], ...]:
@@ -181,6 +156,9 @@ class Sm90Spec(KernelSpec):
     @property
     def defers_stores(self) -> bool:
         """Whether a finished tile can wait in registers, rounded, beside the next one's sums."""
+        # Narrow fp8 tiles mostly run in one wave, and their loop is too short to hide the check.
+        if self.promotes and self.tile[1] <= _WIDEST_UNDEFERRED and not self.signature.ragged:
+            return False
         needed = self.accumulators + self._words + self.working_registers + self.matrix_registers
         fits = self.consumer_groups < 3 and self.accumulators <= 128 and needed <= 200
         halves = self.signature.out_dtype.itemsize <= 2
@@ -218,10 +196,13 @@ class Sm90Spec(KernelSpec):
             return False
         if self.extra_registers + self.held_registers > _MOST_HELD_STAGGERED:
             return False
-        # These have other work between their MMAs, so one alone leaves the tensor cores idle. That
-        # was timed to pay only for the widest tile with scales, whose stores are the most exposed.
+        return self._gains_by_staggering
+
+    @property
+    def _gains_by_staggering(self) -> bool:
+        # These have other work between their MMAs, so one alone leaves the tensor cores idle.
         if self.signature.converts or self.promotes:
-            return self.sum_scales is not None and self.tile[:2] == (128, 256)
+            return False
         return self.tile[0] * self.tile[1] >= _LEAST_STAGGERED
 
     def lead(self, width: int, *, is_one_wave: bool) -> int:
@@ -249,14 +230,9 @@ class Sm90Spec(KernelSpec):
 
     @property
     def exposed_promotions(self) -> int:
-        # Two warpgroups hide each other's promotions, but not if a stage is a single short run.
-        is_long = len(self.runs) > 1 or (self.reads_scales_ahead and self.run_columns >= _LONG_RUN)
-        hidden = self.groups_per_tile == 3 or (self.groups_per_tile == 2 and is_long)
-        columns = len(self.runs) * self.run_columns if self.promotes and not hidden else 0
-        if self.sum_scales is not None:
-            columns += sum(self.sum_scales.extra_columns(self.run_piece(*x[1:])) for x in self.runs)
-            columns += _STREAM_K_DELAY * self.stream_k
-        return columns
+        # Two warpgroups hide each other's promotions, but not if a stage is a single run.
+        hidden = self.groups_per_tile == 3 or (self.groups_per_tile == 2 and len(self.runs) > 1)
+        return len(self.runs) * self.run_columns if self.promotes and not hidden else 0
 
     @property
     def matrix_registers(self) -> int:
@@ -272,13 +248,16 @@ class Sm90Spec(KernelSpec):
 
     @property
     def spills(self) -> bool:
-        needed = self.held_registers + self.matrix_registers + self.extra_registers
-        halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
-        needed -= halves * self.result_pieces[0].registers // 2  # They stay packed until needed.
-        needed += _GROUP_REGISTERS if self.signature.ragged else 0
         if self.stream_k and self.accumulators > _MOST_SUMS_WITH_STREAM_K:
             return True
-        return needed + _BOOKKEEPING_REGISTERS > self.consumer_registers
+        others = _BOOKKEEPING_REGISTERS + _GROUP_REGISTERS * bool(self.signature.ragged)
+        return self._peak_registers + self.extra_registers + others > self.consumer_registers
+
+    @property
+    def _peak_registers(self) -> int:
+        halves = sum(each.dtype.itemsize == 2 for each in self.streamed_inputs)
+        spared = halves * self.result_pieces[0].registers // 2  # They stay packed until needed.
+        return self.held_registers + self.matrix_registers - spared
 
     @property
     def held_registers(self) -> int:

@@ -13,6 +13,7 @@ from bwkernels.gemm.spec.layout import GATE_ROWS, PIECE_ROWS, Piece, ceil_div, r
 
 STEP_K = 128
 SCALE_BYTES = 4
+_SORTED_ROWS = 16  # Of so many columns of a tile, a lane has four.
 
 # Where a gated product's weight has its up rows, or "" for any other operand.
 Parts = Literal["", "halves", "interleaved", "pair"]
@@ -38,6 +39,8 @@ class Table(NamedTuple):
     scale: SumScale
     rows: int  # Of the tile.
     span: int
+    # Whether each 16 entries are sorted by the lane that needs them, so that one load brings four.
+    is_by_lane: bool = False
 
     @property
     def parts(self) -> int:
@@ -52,10 +55,14 @@ class Table(NamedTuple):
         return round_up(self.entries * SCALE_BYTES, 16)
 
     def entry(self, row: int) -> int:
+        if self.is_by_lane:
+            return row & ~0b1110 | (row & 0b0110) << 1 | (row & 0b1000) >> 2
         return row // self.span * self.parts + row // GATE_ROWS % self.parts
 
     def first_row(self, entry: Any) -> Any:
         """The first row of the tile that has this entry."""
+        if self.is_by_lane:
+            return entry & ~0b1110 | (entry & 0b1100) >> 1 | (entry & 0b0010) << 2
         shift = self.parts - 1
         return (entry >> shift) * self.span + (entry & shift) * GATE_ROWS
 
@@ -75,7 +82,8 @@ class Tables(NamedTuple):
         def table(scale: SumScale, size: int, in_a_warp: int) -> Table:
             return Table(scale, size, 1 if scale.is_shifted else math.gcd(scale.rows, in_a_warp))
 
-        return cls(table(scales[0], rows, PIECE_ROWS), table(scales[1], columns, warp_columns))
+        a, b = table(scales[0], rows, PIECE_ROWS), table(scales[1], columns, warp_columns)
+        return cls(a, b._replace(is_by_lane=b.span == 1 and warp_columns % _SORTED_ROWS == 0))
 
     @property
     def bytes(self) -> int:
@@ -90,6 +98,14 @@ class Tables(NamedTuple):
         """List the entries of each table that a lane needs for these pieces."""
         pairs = [self.entries(x, register) for x in pieces for register in range(x.registers)]
         return sorted({a for a, _ in pairs}), sorted({b for _, b in pairs})
+
+    def column_loads(self, *pieces: Piece) -> list[tuple[int, int]]:
+        """Cut the columns' `needed` entries into vectors: each one's first entry and length."""
+        columns = self.needed(*pieces)[1]
+        length = 2 if self.b.span == 1 else self.b.parts
+        if self.b.is_by_lane and all(entry ^ 2 in columns for entry in columns):
+            length = 4
+        return [(entry, length) for entry in columns[::length]]
 
     def registers(self, *pieces: Piece) -> int:
         return sum(map(len, self.needed(*pieces)))
