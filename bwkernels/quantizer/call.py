@@ -31,6 +31,9 @@ _MOST_INDICES = 2**31 - 2**20  # Spans and columns are counted in 32 bits, and a
 # A warp that has one span of eight rows stores their scales side by side. With few rows, such bands
 # would leave many lanes idle.
 _BAND_ROWS, _FEWEST_BANDED_ROWS = _WARP // SPAN_THREADS, 64
+# Where neighbouring rows share the sectors of memory, a warp should have several of them. That
+# leaves enough threads only if there are many rows for each SM.
+_TRANSPOSED_ROW_THREADS, _MANY_ROWS = 8, 24
 _address = Tensor.data_ptr
 
 
@@ -122,6 +125,8 @@ def _words(x: Tensor, spec: QuantizeSpec, sm_count: int) -> Words:
     numbered = round_up(lines, band) * spans
     ctas, sharing = ceil_div(numbered * SPAN_THREADS, threads), _Sharing()
     if walk == "row":
+        if down == 1 and lines >= _MANY_ROWS * sm_count:
+            row_threads = min(row_threads, _TRANSPOSED_ROW_THREADS)
         threads = threads if row_threads <= _WARP else row_threads
         ctas = ceil_div(batches * rows, threads // row_threads)
     elif walk == "tensor":

@@ -255,6 +255,16 @@ def test_bands_of_rows_may_cross_matrices_and_end_short(target, dtype, choices):
     check(target, spread(3, 23, 264).to(dtype), choices)
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "choices"), [QUICK[1], wide(*QUICK[7])], indirect=["target"], ids=name_of
+)
+def test_a_warp_shares_several_rows_of_a_tall_transposed_tensor(target, dtype, choices):
+    x = spread(600, 24 * target.sm_count + 3).to(dtype).t()
+    spec = QuantizeSpec(target.arch, dtype, plain(x[:1], **choices).recipe)
+    assert call._words(x, spec, target.sm_count).row_threads == 8
+    check(target, x, choices)
+
+
 hopper = pytest.mark.parametrize("target", [HOPPER], indirect=True)
 
 
