@@ -5,9 +5,12 @@ import torch
 
 import bwkernels
 from bwkernels import GemmConfig
+from bwkernels.gemm import api
 from bwkernels.gemm.backend import default_kernels
 from bwkernels.gemm.choose.candidates import Demands, kernels_for
 from bwkernels.gemm.spec.kernel import Signature
+from bwkernels.runtime.device import flagship
+from bwkernels.runtime.targets import on_meta
 from tests.support import wide
 
 BF16, F32, E4M3, INT8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8
@@ -124,3 +127,22 @@ def test_a_kernel_with_c_that_its_spec_clears_does_not_spill(fields):
     plan = bwkernels.explain(a, a.t(), "sm_90a", c=a, config=GemmConfig(**fields))
     assert not plan._spec.spills
     assert machine_code.inspect(plan.cubin).local_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "least"),
+    [(None, 192, 256), ("fp8_block", 192, 256), ("fp8_block", 64, 128), ("int4", 96, 128)],
+)
+def test_an_expert_with_a_large_weight_and_some_rows_gets_one_line_of_tiles(format, rows, least):
+    """A second line would read the weight from memory again, or decode it again."""
+
+    def empty(*shape, format=None):
+        x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return bwkernels.quantize(x, format) if format else x
+
+    tokens = empty(4 * rows, 4096, format="fp8_group" if format == "fp8_block" else None)
+    weights, specs = empty(8, 28672, 4096, format=format), []
+    index = torch.empty(8 * rows, dtype=torch.int32, device="meta")
+    with on_meta(flagship("sm_90a"), specs.append):
+        api.gemm(tokens, weights.mT, offs=index[:8], a_index=index, activation="swiglu")
+    assert specs[-1].ragged_extent >= least

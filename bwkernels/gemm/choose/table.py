@@ -93,6 +93,7 @@ class Table:
         a, b = self.cluster_tile * columns(lambda spec, _: (spec.a.row_bytes, spec.b.row_bytes))
         self.a_weight = a / (a + b)  # A's share of the bytes that a cluster loads.
         self.element_bytes = sizes[::-1] if spec.swap_ab else sizes  # Of the caller's a and b.
+        self.has_groups_of_rows = spec.signature.ragged == "mn"[spec.swap_ab]  # Of the caller's a.
         self.result_element_bytes = spec.signature.out_dtype.itemsize
 
     def sides(self, problem: Extents) -> Column:

@@ -23,6 +23,7 @@ _MAX_ACCUMULATORS = {1: 208, 2: 208, 3: 96, 4: 16}
 _MAX_HELD = {1: 208, 2: 208, 3: 128, 4: 64}
 _FEW_COLUMNS = 32  # Up to here, four warpgroups have registers for their sums and for decoding.
 _HIDDEN_DECODING = {3: 0.1, 4: 0.14}  # By warpgroups, beside two. Timed with 8 columns.
+_GROUPED_DECODING = {64: 1.3}  # By columns. Such a tile of experts saves less than its width says.
 _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
@@ -226,7 +227,9 @@ class Sm90Spec(KernelSpec):
     def widening_work(self) -> float:
         """Further warpgroups hide some of it, unless the MMAs are long enough to do that."""
         hidden = _HIDDEN_DECODING.get(self.groups_per_tile, 0.0) * 8 / self.tile[1]
-        return super().widening_work * (1 - hidden)
+        decodes_groups = self.signature.ragged and self.signature.narrowest_bits == 4
+        factor = _GROUPED_DECODING.get(self.tile[1], 1.0) if decodes_groups else 1.0
+        return super().widening_work * (1 - hidden) * factor
 
     @property
     def exposed_promotions(self) -> int:

@@ -21,6 +21,10 @@ from bwkernels.gemm.choose.partition import Partition
 from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
 from bwkernels.runtime.device import Device
 
+# The share of a group's weight that comes from memory twice, for each line of tiles after the
+# first, and at most. They were fitted on the products of four models' experts, in three formats.
+_REREAD_PER_LINE, _MOST_REREAD = 0.75, 0.375
+
 
 class Launch(enum.IntEnum):
     """The ways to launch a kernel. They differ only in run-time values, and give the same bits."""
@@ -149,6 +153,9 @@ def load_of(
         blocks, changes = blocks + streams * parts.share, changes + streams
     tiles_per_sm = parts.tiles * room.gpu_share
     per_byte = problem.batch_count / device.bandwidth * 1e6
+    read_bytes = _read_bytes(table, problem, parts, device)
+    if table.has_groups_of_rows:
+        read_bytes = read_bytes + _weight_bytes_read_again(table, problem, parts)
     return Load(
         blocks,
         changes,
@@ -157,7 +164,7 @@ def load_of(
         np.minimum(tiles_per_sm, room.most_busy),
         parts.clusters <= room.half,
         streams,
-        per_byte * _read_bytes(table, problem, parts, device),
+        per_byte * read_bytes,
         per_byte * problem.m * problem.n * table.result_element_bytes,
     )
 
@@ -171,3 +178,10 @@ def _read_bytes(table: Table, problem: Extents, parts: Partition, device: Device
     # A wave covers a square of the result, and finds about half of its rows left in L2.
     span = np.sqrt(parts.clusters * table.cluster_area)
     return (a * np.maximum(problem.n / 2, span) + b * np.maximum(problem.m / 2, span)) / span
+
+
+def _weight_bytes_read_again(table: Table, problem: Extents, parts: Partition) -> Column:
+    """A group's last line of tiles has fewer rows, and so runs too far ahead for L2 to share."""
+    lines = np.where(table.swap_ab, parts.tiles_n, parts.tiles_m)
+    share = np.minimum(_REREAD_PER_LINE * (lines - ONE), _MOST_REREAD)
+    return share * (problem.n * problem.k * table.element_bytes[1])
