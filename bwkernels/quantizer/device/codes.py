@@ -8,12 +8,11 @@ from cutlass import Float32, Int32, Int64, Uint32, const_expr
 
 from bwkernels.dsl import jit, ptx, select
 from bwkernels.gemm.device.types import registers
-from bwkernels.quant.int4 import MIDDLE
 from bwkernels.quantizer.device import load
 from bwkernels.quantizer.device.arithmetic import INFINITY, bits_of, f32, narrow_code, quotient
 from bwkernels.quantizer.device.job import APART, CHUNKS, Job, Place, wide
 from bwkernels.quantizer.device.load import Chunk
-from bwkernels.quantizer.device.scales import Scale, put
+from bwkernels.quantizer.device.scales import MIDDLE, Scale, put
 from bwkernels.quantizer.spec import CHUNK, QuantizeSpec
 
 # Added to a small float32, this number leaves the nearest integer in the low bits of its own.
