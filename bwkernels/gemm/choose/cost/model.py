@@ -24,6 +24,7 @@ from bwkernels.runtime.device import Device
 # The share of a group's weight that comes from memory twice, for each line of tiles after the
 # first, and at most. They were fitted on the products of four models' experts, in three formats.
 _REREAD_PER_LINE, _MOST_REREAD = 0.75, 0.375
+_LEAST_DRIFTING_K = 4096  # Tiles that are drawn start together, so only long ones drift apart.
 
 
 class Launch(enum.IntEnum):
@@ -184,4 +185,6 @@ def _weight_bytes_read_again(table: Table, problem: Extents, parts: Partition) -
     """A group's last line of tiles has fewer rows, and so runs too far ahead for L2 to share."""
     lines = np.where(table.swap_ab, parts.tiles_n, parts.tiles_m)
     share = np.minimum(_REREAD_PER_LINE * (lines - ONE), _MOST_REREAD)
+    if problem.k < _LEAST_DRIFTING_K:
+        share *= ~table.dynamic
     return share * (problem.n * problem.k * table.element_bytes[1])
