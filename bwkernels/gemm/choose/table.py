@@ -80,6 +80,7 @@ class Table:
         self.stream_k = column(lambda spec: spec.stream_k)
         self.has_stream_k = bool(self.stream_k.any())
         self.borrows_staging = column(lambda spec: spec.borrows_staging)
+        self.uncalibrated_promotions = column(lambda spec: spec.uncalibrated_promotions)
         self.swap_ab = column(lambda spec: spec.swap_ab)
         self._side_index = np.array([self.swap_ab, ~self.swap_ab], np.intp)
         self.is_ragged = columns(lambda spec, _: [spec.signature.ragged == x for x in "mn"]) > 0

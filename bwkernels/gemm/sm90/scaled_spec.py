@@ -14,9 +14,9 @@ _SCALES_AHEAD = 6  # So many of the next stage's fit there beside the factors in
 # Tiles of fewer columns were timed to lose by streaming their scales, and wider ones have no room.
 _STREAMED_WIDTHS = range(144, 193, 16)
 
-# For the cost model, which counts columns of sums. These were fitted on an H100.
+# For the cost model, which counts columns of sums. These were timed on an H100.
+_LONG_RUN = 192
 _MOST_EXPOSED = 128  # A wider run keeps the tensor cores waiting no longer.
-_PRODUCT_COST = 2  # Multiplying scales takes the registers' ports, which the MMAs need too.
 _STREAM_K_DELAY = 128  # With scales, stream-K's loop is 4 to 8% slower.
 
 
@@ -75,9 +75,23 @@ class ScaledSpec(Sm90Spec):
 
     @property
     def exposed_promotions(self) -> int:
-        # It takes three warpgroups to hide each other's additions. A step's further runs count
-        # twice, since their MMAs read A again.
-        runs = (len(self.runs) + len(self.step_pieces) - 1) * (self.groups_per_tile < 3)
-        products = self.stage_steps * sum(map(self._tables.extra_columns, self.step_pieces))
-        columns = runs * min(self.run_columns, _MOST_EXPOSED) + _PRODUCT_COST * products
-        return columns + _STREAM_K_DELAY * self.stream_k
+        additions = 0 if self._has_long_run else super().exposed_promotions
+        return additions + self._products + _STREAM_K_DELAY * self.stream_k
+
+    @property
+    def uncalibrated_promotions(self) -> int:
+        # Two warpgroups do not quite hide each other's runs, and a step's further runs read A
+        # again. The products of scales take the registers' ports, which the MMAs need too.
+        is_hidden = self.groups_per_tile == 2 and (len(self.runs) > 1 or self._has_long_run)
+        runs = (len(self.runs) + len(self.step_pieces) - 1) * is_hidden
+        return runs * min(self.run_columns, _MOST_EXPOSED) + self._products
+
+    @property
+    def _has_long_run(self) -> bool:
+        """Whether a stage is one run, so wide that two warpgroups hide each other's additions."""
+        is_wide = self.reads_scales_ahead and self.run_columns >= _LONG_RUN
+        return self.groups_per_tile == 2 and (is_wide or self.streams_scales)
+
+    @property
+    def _products(self) -> int:
+        return self.stage_steps * sum(map(self._tables.extra_columns, self.step_pieces))

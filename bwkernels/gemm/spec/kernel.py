@@ -161,6 +161,14 @@ class KernelSpec(Budget):
         return 0
 
     @property
+    def uncalibrated_promotions(self) -> int:
+        """Further such columns, which the choice counts and a calibration does not.
+
+        They were timed on products that are too long for a calibration, or of other formats.
+        """
+        return 0
+
+    @property
     def scale_warps(self) -> int:
         """The warps that load the scales of `fp8_group` and `fp8_block`."""
         return 1 if self.signature.sum_scales else 0
