@@ -9,13 +9,12 @@ from bwkernels.gemm.spec.sum_scales import Tables
 # The part of a run whose scales are loaded before the rest is streamed. Wider ones were slower.
 FIRST_SCALED = Piece(0, 0, 0, 32)
 
-_FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
-_SCALES_AHEAD = 6  # So many of the next stage's fit there beside the factors in use.
+_SCALES_AHEAD = 6  # So many of the next stage's fit among the bookkeeping registers.
 # Tiles of fewer columns were timed to lose by streaming their scales, and wider ones have no room.
 _STREAMED_WIDTHS = range(144, 193, 16)
 
 # For the cost model, which counts columns of sums. These were timed on an H100.
-_LONG_RUN = 192
+_LONG_RUN = 192  # A stage of one such run is as fast as one of two runs.
 _MOST_EXPOSED = 128  # A wider run keeps the tensor cores waiting no longer.
 _STREAM_K_DELAY = 128  # With scales, stream-K's loop is 4 to 8% slower.
 
@@ -29,17 +28,8 @@ class ScaledSpec(Sm90Spec):
         assert self.sum_scales is not None
         return self.sum_scales
 
-    def run_piece(self, slab: int, column: int) -> Piece:
-        return Piece(slab, self.slab_rows[slab], column, self.run_columns)
-
-    @property
-    def step_pieces(self) -> list[Piece]:
-        """The runs of each 128 of K."""
-        return [self.run_piece(slab, column) for k, slab, column in self.runs if k == 0]
-
     @property
     def reads_scales_ahead(self) -> bool:
-        """Whether a thread loads all of a stage's scales during the stage before."""
         if self.stage_steps > 1 or self.consumer_groups > 2:
             return False
         return self._tables.registers(*self.step_pieces) <= _SCALES_AHEAD
@@ -54,14 +44,10 @@ class ScaledSpec(Sm90Spec):
         return self.tile[0] == 2 * MMA_M and not self.pingpong and self.tile[1] in _STREAMED_WIDTHS
 
     def scale_registers(self, width: int) -> int:
-        """The most scales that a thread holds while the MMAs of a run of this width are at work."""
         if self.streams_scales:
             return self._tables.registers(FIRST_SCALED)
         runs = (Piece(0, 0, column, width) for column in range(0, self.tile[1], width))
         return max(map(self._tables.registers, runs))
-
-    def _run_registers(self, width: int) -> int:
-        return super()._run_registers(width) + max(0, self.scale_registers(width) - _FREE_SCALES)
 
     @property
     def _peak_registers(self) -> int:

@@ -12,7 +12,7 @@ from bwkernels import switches
 from bwkernels.gemm.spec.elements import E2M1, INT4, Element, name
 from bwkernels.gemm.spec.epilogue import Input
 from bwkernels.gemm.spec.kernel import KernelSpec, Signature
-from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, ceil_div
+from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, Piece, ceil_div
 
 MMA_M = 64
 PROMOTION_K = 128  # The most fp8 products that the tensor core sums, unless `fast_accum`.
@@ -27,6 +27,7 @@ _GROUPED_DECODING = {64: 1.3}  # By columns. Such a tile of experts saves less t
 _SM_REGISTERS = 65536
 _BOOKKEEPING_REGISTERS = 32  # For addresses, counters and a formula's temporaries.
 _GROUP_REGISTERS = 8  # For a window on the groups, and the bounds of two tiles' groups.
+_FREE_SCALES = 4  # So many of a run's scales fit among the bookkeeping registers.
 _WIDEST_UNDEFERRED = 64  # Columns of a promoting kernel.
 # Elements. A smaller tile waits for its loads, and cannot make up for a warpgroup's delay.
 _LEAST_STAGGERED = 128 * 128
@@ -129,7 +130,24 @@ class Sm90Spec(KernelSpec):
         return max((w for w in widths if self._run_registers(w) <= room), default=8)
 
     def _run_registers(self, width: int) -> int:
-        return width // 2
+        return width // 2 + max(0, self.scale_registers(width) - _FREE_SCALES)
+
+    def run_piece(self, slab: int, column: int) -> Piece:
+        return Piece(slab, self.slab_rows[slab], column, self.run_columns)
+
+    def scale_registers(self, width: int) -> int:
+        """The most scales that a thread holds while the MMAs of a run of this width are at work."""
+        return 0
+
+    @property
+    def step_pieces(self) -> list[Piece]:
+        """The runs of each 128 of K."""
+        return [self.run_piece(slab, column) for k, slab, column in self.runs if k == 0]
+
+    @property
+    def reads_scales_ahead(self) -> bool:
+        """Whether a thread loads all of a stage's scales during the stage before."""
+        return False
 
     @property
     def runs(self) -> tuple[tuple[int, int, int], ...]:
