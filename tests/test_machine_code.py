@@ -20,6 +20,10 @@ from tests.support import wide
 FLAGSHIP = GemmConfig(tile=(256, 256, 64), cluster=(2, 1), scheduler="dynamic")
 
 
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def listing(code, frame=0):
     """A listing in nvdisasm's form, from instructions and labels separated by semicolons."""
     lines = []
@@ -228,9 +232,6 @@ def test_every_kernel_of_a_demanding_training_step_of_experts_passes_the_gates(a
 def test_the_kernels_of_experts_in_fp8_pass_the_gates(arch, tokens):
     """The first product gathers, scales, gates and quantizes, and so is short of registers."""
 
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     x, recipes = bwkernels.quantize(empty(tokens, 2048), "fp8_group"), set()
     weights = [bwkernels.quantize(empty(64, *x), "fp8_block") for x in ((1536, 2048), (2048, 768))]
     with on_meta(flagship(arch), recipes.add):
@@ -243,9 +244,6 @@ def test_the_kernels_of_experts_in_fp8_pass_the_gates(arch, tokens):
 @pytest.mark.needs_dsl
 @pytest.mark.parametrize("form", ["plain", "bias", "float32 c", "gathered"])
 def test_the_widest_run_with_a_scale_for_each_column_passes_the_gates(form):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     index = empty(8192, dtype=torch.int32)
     groups, arguments = {
         "plain": ((), {}),
@@ -263,9 +261,6 @@ def test_the_widest_run_with_a_scale_for_each_column_passes_the_gates(form):
 
 
 def grouped_call(form):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     offs, index = empty(64, dtype=torch.int32), empty(65536, dtype=torch.int32)
     rows, tokens, weights = empty(65536, 2048), empty(8192, 2048), empty(64, 2048, 2048).mT
     a, b, arguments = {

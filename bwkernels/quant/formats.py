@@ -30,6 +30,7 @@ from bwkernels.quant.numbers import (
 Scaling = Literal["tensor", "row", "block", "group"]
 
 WHOLE_ROW = -1  # The `block_size` of int4 with one group in each row, as GPTQ spells it.
+INT4_MIDDLE = 8  # The zero point of a tensor that stores none.
 
 
 class _Choices(NamedTuple):

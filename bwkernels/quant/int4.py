@@ -13,7 +13,7 @@ from torch import Tensor
 from bwkernels.quant import formats, storage
 from bwkernels.quant.formats import WHOLE_ROW, Recipe
 
-MIDDLE = 8  # The zero point of a tensor that stores none.
+MIDDLE = formats.INT4_MIDDLE
 RUN = 32  # Codes change places within runs of this length.
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LAST_CODE = 15

@@ -8,7 +8,6 @@ import torch
 import bwkernels
 from bwkernels import Gated, GemmConfig, QuantizedTensor
 from bwkernels.gemm import api
-from bwkernels.gemm.choose import heuristics
 from tests.gemm.test_groups import reference
 from tests.support import BLACKWELL, HOPPER, exact_product, integers, wide
 
@@ -253,7 +252,7 @@ def test_the_default_kernels_follow_the_shape(arch):
 @pytest.mark.parametrize("format", [GROUP, BLOCK])
 def test_a_large_product_on_hopper_sums_each_step_in_one_wide_run(format):
     plan = bwkernels.explain(on_meta(GROUP, 8192, 8192), on_meta(format, 8192, 8192).t(), HOPPER)
-    spec = heuristics.choose(*plan._question).spec
+    spec = plan._spec
     assert spec.run_columns == spec.tile[1] > 128
 
 

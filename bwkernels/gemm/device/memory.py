@@ -18,11 +18,11 @@ def cache_policy(*, evict_first: Any) -> Int64:
     return select(evict_first, _EVICT_FIRST, EVICT_NORMAL, Int64)
 
 
-def load_floats(address: Int64, count: int) -> list[Float32]:
+def load_floats(address: Int32 | Int64, count: int, space: str = "global") -> list[Float32]:
     """One, two or four float32 values."""
     if count == 1:
-        return ptx("ld.global.f32 $0, [$1];", address, returns=[Float32])
-    text = f"ld.global.v{count}.f32 {registers(0, count)}, [${count}];"
+        return ptx(f"ld.{space}.f32 $0, [$1];", address, returns=[Float32])
+    text = f"ld.{space}.v{count}.f32 {registers(0, count)}, [${count}];"
     return ptx(text, address, returns=[Float32] * count)
 
 

@@ -11,9 +11,9 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, ptx
+from bwkernels.dsl import Registers, divide
 from bwkernels.gemm.device.epilogue.activations import elementwise
-from bwkernels.gemm.device.types import registers
+from bwkernels.gemm.device.memory import load_floats
 from bwkernels.gemm.spec.activations import FMA, PRODUCT
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import Piece
@@ -118,6 +118,4 @@ class ScaleReader:
 
 
 def _load(address: Int32, entry: int, count: int) -> list[Float32]:
-    into = f"v{count}.f32 {registers(0, count)}" if count > 1 else "f32 $0"
-    text = f"ld.shared.{into}, [${count}+{entry * SCALE_BYTES}];"
-    return ptx(text, address, returns=[Float32] * count)
+    return load_floats(address + entry * SCALE_BYTES, count, "shared")

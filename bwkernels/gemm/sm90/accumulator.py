@@ -127,7 +127,7 @@ class Promoting(Accumulator):
                 partial = wgmma.start(spec, *operands, partial, accumulate=k > first_k)
             wgmma.commit()
             self.partial.set(*partial)
-            self._started(slab, column)
+            scales += self._started(slab, column)
             if run == runs[-1]:
                 meanwhile()
             partial = wgmma.wait(self.partial.get())
@@ -141,8 +141,9 @@ class Promoting(Accumulator):
         """Start to load whatever a run's sums are to be multiplied by."""
         return []
 
-    def _started(self, slab: int, column: int) -> None:
-        """Do whatever can be done while this run's MMAs are under way."""
+    def _started(self, slab: int, column: int) -> list[Any]:
+        """Do whatever can be done while this run's MMAs are under way. Give any scales loaded."""
+        return []
 
     def _added(
         self, slab: int, column: int, sums: list[Any], partial: list[Any], scales: list[Any]

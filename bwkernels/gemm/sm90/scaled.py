@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Constexpr, Float32
+from cutlass import Float32
 
 from bwkernels.dsl import Registers
 from bwkernels.gemm.device.sum_scales import ScaleReader
 from bwkernels.gemm.sm90.accumulator import Accumulator, Promoting
 from bwkernels.gemm.sm90.scaled_spec import FIRST_SCALED, ScaledSpec
-from bwkernels.gemm.spec.layout import Piece
 
 
 @dataclass(frozen=True)
 class Scaling(Promoting):
     """A run's scales are loaded while its MMAs run, so adding it takes no longer than unscaled."""
 
-    spec: Constexpr[ScaledSpec]
     reader: ScaleReader
 
     def _scales_of(self, slab: int, column: int) -> list[Any]:
@@ -24,9 +22,10 @@ class Scaling(Promoting):
             self.reader.wait()
         return self.reader.read(self.spec.run_piece(slab, column))
 
-    def _started(self, slab: int, column: int) -> None:
+    def _started(self, slab: int, column: int) -> list[Any]:
         if (slab, column) == self.spec.runs[-1][1:]:
             self.reader.release()
+        return []
 
     def _added(
         self, slab: int, column: int, sums: list[Any], partial: list[Any], scales: list[Any]
@@ -53,8 +52,9 @@ class ScalingAhead(Scaling):
         piece, scales = self.spec.run_piece(slab, column), self.upcoming.get()
         return [scales[i] for i in self.reader.slots.tables.places(piece, self.spec.step_pieces)]
 
-    def _started(self, slab: int, column: int) -> None:
+    def _started(self, slab: int, column: int) -> list[Any]:
         """Do nothing, since the scales' slot has been released already."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -64,22 +64,19 @@ class ScalingStreamed(Scaling):
     The others are loaded while the sums are added, into the registers that this frees.
     """
 
-    first: Registers
-
     def _scales_of(self, slab: int, column: int) -> list[Any]:
         return []
 
-    def _started(self, slab: int, column: int) -> None:
+    def _started(self, slab: int, column: int) -> list[Any]:
         self.reader.wait()
-        self.first.set(*self.reader.read(FIRST_SCALED))
+        return self.reader.read(FIRST_SCALED)
 
     def _added(
         self, slab: int, column: int, sums: list[Any], partial: list[Any], scales: list[Any]
     ) -> list[Any]:
         run = self.spec.run_piece(slab, column)
         rest = run._replace(column=FIRST_SCALED.width, width=run.width - FIRST_SCALED.width)
-        scales = [*self.first.get(), *self.reader.read_columns(rest)]
-        sums = self.reader.add(run, sums, partial, scales)
+        sums = self.reader.add(run, sums, partial, scales + self.reader.read_columns(rest))
         self.reader.release()
         return sums
 
@@ -89,13 +86,10 @@ def scaled(accumulator: Accumulator, reader: ScaleReader | None) -> Accumulator:
     if reader is None:
         return accumulator
     assert isinstance(accumulator, Promoting) and isinstance(accumulator.spec, ScaledSpec)
-    spec, fields = accumulator.spec, vars(accumulator)
-
-    def room_for(*pieces: Piece) -> Registers:
-        return Registers.holding(*[0] * reader.slots.tables.registers(*pieces), kind=Float32)
-
-    if spec.streams_scales:
-        return ScalingStreamed(**fields, reader=reader, first=room_for(FIRST_SCALED))
-    if spec.reads_scales_ahead:
-        return ScalingAhead(**fields, reader=reader, upcoming=room_for(*spec.step_pieces))
-    return Scaling(**fields, reader=reader)
+    if accumulator.spec.streams_scales:
+        return ScalingStreamed(**vars(accumulator), reader=reader)
+    if not accumulator.spec.reads_scales_ahead:
+        return Scaling(**vars(accumulator), reader=reader)
+    count = reader.slots.tables.registers(*accumulator.spec.step_pieces)
+    upcoming = Registers.holding(*[0] * count, kind=Float32)
+    return ScalingAhead(**vars(accumulator), reader=reader, upcoming=upcoming)

@@ -8,11 +8,12 @@ from cutlass import Float32, Int32, Int64, Uint32, const_expr
 
 from bwkernels.dsl import jit, ptx, select
 from bwkernels.gemm.device.types import registers
+from bwkernels.quant.formats import INT4_MIDDLE
 from bwkernels.quantizer.device import load
 from bwkernels.quantizer.device.arithmetic import INFINITY, bits_of, f32, narrow_code, quotient
 from bwkernels.quantizer.device.job import APART, CHUNKS, Job, Place, wide
 from bwkernels.quantizer.device.load import Chunk
-from bwkernels.quantizer.device.scales import MIDDLE, Scale, put
+from bwkernels.quantizer.device.scales import Scale, put
 from bwkernels.quantizer.spec import CHUNK, QuantizeSpec
 
 # Added to a small float32, this number leaves the nearest integer in the low bits of its own.
@@ -149,7 +150,7 @@ def _int4(spec: QuantizeSpec, words: Chunk, scale: Scale) -> list[Int32]:
     else:
         values, bias = _scaled(spec, words, scale), 0
     if not spec.recipe.zero_point:
-        return [_counted(value, 1, MIDDLE - bias) for value in values]
+        return [_counted(value, 1, INT4_MIDDLE - bias) for value in values]
     offset = f32("mul.rn", scale.zero - bias, _UNIT)  # It may be odd, so it is added last.
     return [bits_of(f32("add.rn", f32("mul.rn", value, _UNIT), offset)) for value in values]
 

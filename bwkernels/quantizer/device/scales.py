@@ -7,6 +7,7 @@ from cutlass import Float32, Int16, Int32, Int64
 
 from bwkernels.dsl import ceil_div, divide, ptx, select
 from bwkernels.gemm.device.types import PTX_TYPES
+from bwkernels.quant.formats import INT4_MIDDLE
 from bwkernels.quantizer.device.arithmetic import (
     BIAS,
     MANTISSA_BITS,
@@ -19,7 +20,6 @@ from bwkernels.quantizer.device.job import Job, Place, wide
 from bwkernels.quantizer.device.load import Extent
 from bwkernels.quantizer.spec import SPAN, TILE_ROWS, QuantizeSpec
 
-MIDDLE = 8  # The code of int4 that stands for 0, where a group has no zero point of its own.
 _LEAST_SCALE = 2.0**-126
 _NANS = {torch.float32: 0x7FC00000, torch.bfloat16: 0x7FC0, torch.float16: 0x7E00}  # PyTorch's.
 _TILE_COLUMNS = 4
@@ -95,7 +95,7 @@ def _for_int4(recipe: Any, reaches: list[Float32], is_lost: Any) -> Scale:
     wanted = f32("min", f32("max", wanted, least), torch.finfo(dtype).max)
     is_zero = f32("max", reaches[0], reaches[-1]) == 0.0
     bits, scale = _rounded(dtype, select(is_zero, 1.0, wanted, Float32))
-    zero = Float32(MIDDLE)
+    zero = Float32(INT4_MIDDLE)
     if recipe.zero_point:
         zero = f32("min", f32("cvt.rni.f32", f32("div.rn", reaches[1], scale)), steps)
     return Scale(select(is_lost, _NANS[dtype], bits), scale, zero=zero)
