@@ -10,7 +10,7 @@ import numpy as np
 from bwkernels.gemm.choose.cost.kernel import Traits
 from bwkernels.gemm.choose.table import Column, Extents
 
-_LEAST_WORK = 2**37  # Multiplications. They take an H100 some 0.4 ms.
+_LEAST_WORK = 2**36  # Multiplications. They take an H100 some 0.2 ms.
 _LEAST_SIZE = 1024  # With a shorter side, memory may be the limit.
 _MMA_ROWS = 64
 # These three were fitted to long turns of large tiles on an H100, with 16-bit operands.
