@@ -73,9 +73,17 @@ class Sharing:
 
 
 def for_l2(
-    table: Table, row: int, problem: Extents, parts: Partition, raster: str | None
+    table: Table,
+    row: int,
+    problem: Extents,
+    parts: Partition,
+    raster: str | None,
+    kept_bytes: float = 0,
 ) -> Swizzle:
-    """Bands along the longer side, so wide that one wave covers about a square."""
+    """Bands along the longer side, so wide that one wave covers about a square.
+
+    If the operand across them has no more than `kept_bytes`, one band takes all of it.
+    """
     m, n = (problem.n, problem.m) if table.swap_ab[row] else (problem.m, problem.n)
     raster, flatness = raster or ("m" if m >= n else "n"), table.flatness.item(row)
     across = parts.clusters / flatness if raster == "m" else parts.clusters * flatness
@@ -83,7 +91,9 @@ def for_l2(
     if parts.tiles > parts.clusters:
         # Each band reads all of one operand anew, which a narrow last one is not worth.
         breadth = parts.tiles_n if raster == "m" else parts.tiles_m
-        width = math.ceil(breadth / max(1, round(breadth / width)))
+        side = int((raster == "m") != table.swap_ab[row])  # 0 for the caller's a, and 1 for b.
+        is_kept = problem[side] * problem.k * table.element_bytes[side] <= kept_bytes
+        width = breadth if is_kept else math.ceil(breadth / max(1, round(breadth / width)))
     return Swizzle(raster, width)
 
 

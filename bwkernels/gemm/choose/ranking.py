@@ -155,7 +155,8 @@ class Ranking(NamedTuple):
         elif by_gpc:
             raster, swizzle = for_gpcs(table, row, self.ranker.device, parts, fixed.raster)
         else:
-            raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster)
+            kept = model.kept_bytes(self.ranker.device)
+            raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster, kept)
         prefetch = _prefetch(spec, parts, launch) if fixed.prefetch is None else fixed.prefetch
         trim = spec.tile[1] - parts.width
         run_time = fixed.swizzle or swizzle, raster, prefetch, by_gpc, trim

@@ -170,11 +170,16 @@ def load_of(
     )
 
 
+def kept_bytes(device: Device) -> float:
+    """The size of an operand that stays in L2 while the other one and the result pass through."""
+    return device.l2_bytes / 4
+
+
 def _read_bytes(table: Table, problem: Extents, parts: Partition, device: Device) -> Any:
     """Each wave loads its rows of A and of B anew, unless a whole operand stays in L2."""
     a_size, b_size = table.element_bytes
     a, b = problem.m * problem.k * a_size, problem.n * problem.k * b_size
-    if min(a, b) <= device.l2_bytes / 4:
+    if min(a, b) <= kept_bytes(device):
         return a + b
     # A wave covers a square of the result, and finds about half of its rows left in L2.
     span = np.sqrt(parts.clusters * table.cluster_area)
