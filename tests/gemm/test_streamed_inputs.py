@@ -136,6 +136,31 @@ def test_groups_have_a_wide_shared_tile_that_streams_a_gates_two_matrices():
     assert any(x.tile[1] > 128 and not x.pingpong and x.streamed_inputs == both for x in found)
 
 
+@pytest.mark.sanitize
+def test_two_matrices_stream_through_a_single_buffer_each(target):
+    """These stages leave no more room, and a narrower last piece announces fewer bytes."""
+    config = config_for(target, tile=(128, 176, 64), stages=5)
+    a, b = operands(392, 376, 128)
+    first, second = integers(392, 376), integers(392, 376).flip(0)
+    out, options = target.poisoned(392, 376), {"activation": lambda x, y, z: x + 2 * y - z}
+    options |= {"extras": (target.put(first), target.put(second)), "out": out, "config": config}
+    a, b, product = target.put(a), target.put(b), exact_product(a, b)
+    assert bwkernels.explain(a, b, target.arch, **options)._spec.input_buffers == 1
+    bwkernels.gemm(a, b, **options)
+    target.check_equal(out, product + 2 * first - second)
+
+
+@pytest.mark.parametrize(("k", "stages"), [(768, 4), (2048, 5), (8192, 5)])
+def test_a_long_k_keeps_the_stage_that_a_gates_two_matrices_would_cost(k, stages):
+    a, b, *matrices = (
+        torch.empty(shape, dtype=BF16, device="meta")
+        for shape in ((16384, k), (k, 8192), (16384, 8192), (16384, 8192))
+    )
+    plan = bwkernels.explain(a, b, HOPPER, activation=lambda x, y, z: x * y + z, extras=matrices)
+    assert (plan._spec.tile, plan._spec.stages) == ((128, 192, 64), stages)
+    assert len(plan._spec.streamed_inputs) == 2
+
+
 def test_stages_that_leave_no_room_are_still_accepted():
     (spec,) = specs(BLACKWELL, (C,), tile=(256, 240, 64), stages=7)
     assert spec.streamed_inputs == ()

@@ -201,7 +201,6 @@ SUBJECTS = {
     "halved": subject(BLACKWELL, (512, 432, 48), 2, (512, 144, 16), (2, 1), **_PAIR),
     "overlapping": subject(BLACKWELL, (128, 768, 128), 1, (128, 256, 128), inputs=mxfp8),
     "triples": subject(B300, (512, 768, 768), 8, (256, 128, 256), (4, 2), inputs=mxfp4, **_PAIR),
-    # Its trimmed pieces are never stored, so there the refill has only its own fence.
     "streamed": subject(BLACKWELL, (128, 336, 16), 1, (128, 176, 16), trim=64, adds_c=True),
     "streamed, unaligned": subject(
         BLACKWELL, (128, 336, 16), 1, (128, 176, 16), inputs=with_aligned_c

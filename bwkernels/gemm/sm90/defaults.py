@@ -57,6 +57,12 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
+# Two matrices in the epilogue cost these tiles a stage, or else leave each stream a single buffer.
+# Their traffic delays the operands, so where K is long the stage is worth more.
+_DEEP_BESIDE_MATRICES = (
+    _dynamic(128, 192, 64, pingpong=True, stages=5),
+    kernel(128, 128, 64, _PAIR, pingpong=True, max_trim=88, stages=6),
+)
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
 # Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
 # along the ragged dimension pads each group twice as much, which only the widest tile makes up for.
@@ -93,6 +99,8 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
     if bits(signature.a_dtype) == 16 and not (reads_matrix or has_softmax or signature.quantizes):
         dense = tuple(_LARGEST.get(config, config) for config in dense)
+    if sum(each.is_tiled for each in signature.inputs) == 2:
+        dense += _DEEP_BESIDE_MATRICES
     is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
     if is_weight_gradient and (reads_matrix or signature.out_dtype.itemsize > 2):
         # Only ping-pong hides these stores, and its trimmed tiles would split B's lines in L2. So

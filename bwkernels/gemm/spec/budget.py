@@ -18,7 +18,7 @@ from bwkernels.gemm.spec.sum_scales import STEP_K, Tables
 SHARED_CAPACITY = 227 * 1024
 SHARED_CAPACITY_OF_TWO = 113 * 1024  # Each, since the GPU keeps a kilobyte for every CTA.
 _MAX_STAGING_BUFFERS = 4
-_MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
+_ENOUGH_INPUT_BUFFERS, _MAX_INPUT_BUFFERS = 2, 4
 _MAX_TRIMMED_STAGES = 16
 _ENOUGH_STAGES = 4  # With fewer, the MMAs of even the largest tile wait for their loads.
 
@@ -90,11 +90,11 @@ class Budget(Pieces):
         return self._stages_beside(staging_buffers=1) < self.stages <= self.most_stages()
 
     def default_stages(self) -> int:
-        """The most stages, or one fewer where that makes room for streamed inputs."""
+        """The most stages, or one fewer where that gives streamed inputs enough buffers, or any."""
         most = max(2, self.most_stages())
-        if self._streamable_inputs and most > 4:
-            for stages in (most, most - 1):
-                if dataclasses.replace(self, stages=stages).input_buffers:
+        if self._streamable_inputs and most > _ENOUGH_STAGES:
+            for buffers, stages in itertools.product((self._enough_inputs, 1), (most, most - 1)):
+                if dataclasses.replace(self, stages=stages).input_buffers >= buffers:
                     return stages
         return most
 
@@ -167,17 +167,26 @@ class Budget(Pieces):
 
     @cached_property
     def input_buffers(self) -> int:
-        """For each streamed input and warp. It is 0 if the stages leave no room to run ahead."""
+        """For each streamed input and warp. It is 0 if the stages leave no room for one."""
         if not self._streamable_inputs:
             return 0
-        fewest, most = (min(x, len(self.pieces)) for x in (_MIN_INPUT_BUFFERS, _MAX_INPUT_BUFFERS))
+        fewest, most = self._enough_inputs, min(_MAX_INPUT_BUFFERS, len(self.pieces))
         # A staging buffer for each output comes first, or a piece's stores wait for each other.
         # These come before any further one: a load takes longer than a store's read.
         outputs = min(self.signature.outputs, _MAX_STAGING_BUFFERS)
         for staging, count in itertools.product(range(outputs, 0, -1), range(most, fewest - 1, -1)):
             if self._shared_bytes(self.stages, staging, count) <= SHARED_CAPACITY:
                 return count
-        return 0
+        return int(self._shared_bytes(self.stages, 1, 1) <= SHARED_CAPACITY)
+
+    @property
+    def _enough_inputs(self) -> int:
+        return min(_ENOUGH_INPUT_BUFFERS, len(self.pieces))
+
+    @property
+    def waits_for_inputs(self) -> bool:
+        """Whether a stream has so few buffers that every piece waits for its load."""
+        return 0 < self.input_buffers < self._enough_inputs
 
     @property
     def input_barriers(self) -> int:

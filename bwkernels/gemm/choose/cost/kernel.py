@@ -16,6 +16,9 @@ from bwkernels.gemm.spec.layout import PIECE_ROWS, TileLayout
 
 _LAST_RESORT = 1e9
 _LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of a stored byte.
+# What a tile loses by streaming through single buffers, in stored bytes. With this, a further stage
+# pays for that from a K of about 1,300 up, as it did when timed.
+_AWAITED_INPUTS_COST = 8192
 # These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
 # It costs more if its lines change with every block, as they do along a ragged K.
 _GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 5 / 3
@@ -115,7 +118,9 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         result_split_sectors=ragged * (width * size % 32 > 0),
         # Gating may halve those pieces' lines, which then fill only half a sector of L2.
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
-        exposed_bytes=elements * size * waits + fetches,
+        exposed_bytes=elements * size * waits
+        + fetches
+        + _AWAITED_INPUTS_COST * spec.waits_for_inputs,
         unstreamed_bytes=elements * sum(x.dtype.itemsize for x in unstreamed) / spec.split_k,
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),

@@ -13,7 +13,7 @@ from bwkernels.gemm.device.epilogue.inputs import Reader, reader_of, to_float
 from bwkernels.gemm.device.epilogue.maps import PieceMaps
 from bwkernels.gemm.device.epilogue.quantizing import Quantizer
 from bwkernels.gemm.device.epilogue.softmax import begin_softmax
-from bwkernels.gemm.device.epilogue.streamed import InputBuffers, Stream, Where
+from bwkernels.gemm.device.epilogue.streamed import InputBuffers, Stream, Where, take_pieces
 from bwkernels.gemm.device.load.gated import up_comes_first
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.epilogue import Fusion
@@ -82,6 +82,8 @@ class Addends:
             each.name: _Term(reader, [to_float(each.dtype, word) for word in bits])
             for each, reader, bits in zip(fusion.inputs, self.readers, fetched.bits, strict=True)
         }
+        streams = {name: x.reader for name, x in terms.items() if isinstance(x.reader, Stream)}
+        terms |= {name: _Term(streams[name], x) for name, x in take_pieces(streams, where).items()}
         parts = parted(fusion, sums, self.up_first) if fusion.gated else (sums,)
         factors = [self._factor(part, terms, where) for part in fusion.parts]
         others = [self._argument(name, terms, where) for name in fusion.arguments]
@@ -94,13 +96,6 @@ class Addends:
         if self.quantizer is not None:
             values = [self.quantizer.scaled(values[0], where)]
         return values
-
-    def refill(self, where: Where, *, fenced: bool) -> None:
-        """Let each streamed input load ahead. Call this once after each `apply`."""
-        for reader in self.readers:
-            if isinstance(reader, Stream):
-                reader.refill(where, fenced=fenced)
-                fenced = True  # The first stream's fence follows the reads of them all.
 
     def _factor(self, part: str, terms: dict[str, _Term], where: Where) -> list[Float32]:
         """Multiply alpha and the folded scales, and give the product for each register."""

@@ -111,19 +111,16 @@ class Store:
         """Round a piece's values, and pack them into the 32-bit words that are stored."""
         return packed(self.spec.signature.out_dtype, values)
 
-    def write(self, outputs: list[list[Any]], where: Where, *, fences: bool = False) -> None:
-        """Store a piece, given the rounded words of each output.
-
-        With `fences`, a proxy fence and a sync of the warp come after all earlier accesses.
-        """
+    def write(self, outputs: list[list[Any]], where: Where) -> None:
+        """Store a piece, given the rounded words of each output."""
         # Outputs that are staged together share one fence, which takes longer than their stores.
         count = 1 if _may_have_one_buffer(self.spec) else self.spec.staging_buffers
         for first in range(0, len(outputs), count):
             some = slice(first, first + count)
-            self._write_some(self.results[some], outputs[some], where, fences)
+            self._write_some(self.results[some], outputs[some], where)
 
     def _write_some(
-        self, results: Sequence[Result], outputs: list[list[Any]], where: Where, fences: bool
+        self, results: Sequence[Result], outputs: list[list[Any]], where: Where
     ) -> None:
         spec, buffers = self.spec, [self._next_buffer() for _ in outputs]
         # The stores that used these buffers last must have read them; later ones may still run.
@@ -133,7 +130,7 @@ class Store:
         sync.sync_warp()
         for buffer, words in zip(buffers, outputs, strict=True):
             put(spec, buffer, where.piece.width, spec.signature.out_dtype.itemsize, words)
-        self._copy(results, buffers, where.piece, where.work, *where[2:], fences)
+        self._copy(results, buffers, where.piece, where.work, *where[2:])
 
     @jit
     def _copy(
@@ -145,7 +142,6 @@ class Store:
         row: Int32,
         column: Int32,
         end: Int32,
-        fences: Constexpr[bool],
     ) -> None:
         """Each buffer gets a group of stores, even an empty one: the wait counts one for each."""
         if self._uses_tma(piece, work, row, column):
@@ -159,8 +155,6 @@ class Store:
                 if cutlass.const_expr(i + 1 < len(buffers)):
                     ptx(_COMMIT)
         else:
-            if cutlass.const_expr(fences):
-                sync.fence_proxy_async()
             sync.sync_warp()
             for i in cutlass.range_constexpr(len(buffers)):
                 self._copy_by_lanes(results[i], buffers[i], piece.width, work, row, column, end)

@@ -1,19 +1,21 @@
 """Streams a matrix input of the epilogue, such as `c`, through shared memory by TMA.
 
 Each warp loads its own pieces into a few buffers of its own, so no warp waits for another. While
-the tile's MMAs still run, it fills every buffer. After that it refills each buffer when it has
-finished with the piece that was in it. Prefetching the later pieces into L2 was timed to lose.
+the tile's MMAs still run, it fills every buffer. After that it refills a buffer as soon as its
+piece is in registers, so that even a single buffer keeps a load under way while the warp computes
+and stores. Prefetching the later pieces into L2 was timed to lose.
 """
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, jit, ptx
+from bwkernels.dsl import Registers, jit, ptx, select
 from bwkernels.gemm.device.epilogue import buffers
 from bwkernels.gemm.device.epilogue.maps import PieceMaps
 from bwkernels.gemm.device.types import registers
@@ -78,49 +80,26 @@ class Stream:
 
     def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> list[Any]:
         self.parity.set(self.parity.get()[0] ^ 1)
-        self._start_tile(work, row, column)
+        self._expect_tile()
+        _fill((self,), range(spec.input_buffers), work, row, column)
         return []
 
-    def values(self, fetched: list[Float32], where: Where) -> list[Float32]:
-        spec, piece = self.maps.spec, where.piece
+    def take(self, piece: Piece) -> list[Any]:
+        """Wait for a piece, and read its words. They stay packed, which spares registers."""
+        spec = self.maps.spec
         number = spec.result_pieces.index(piece)
         sync.mbarrier_wait(self.full + number, self.parity.get()[0], name="inputs", index=number)
-        words = buffers.get(spec, self._buffer(number), piece.width, self.dtype.itemsize)
+        return buffers.get(spec, self._buffer(number), piece.width, self.dtype.itemsize)
+
+    def values(self, taken: list[Any], where: Where) -> list[Float32]:
         if self.dtype == torch.float32:
-            return words
-        return [value for word in words for value in _unpack(self.dtype, word)]
+            return taken
+        return [value for word in taken for value in _unpack(self.dtype, word)]
 
-    def refill(self, where: Where, *, fenced: bool) -> None:
-        """Load a later piece into the buffer that `values` has read for this one.
-
-        `fenced` says that a proxy fence and a sync of the warp have followed that read already.
-        """
-        spec, piece = self.maps.spec, where.piece
-        number = spec.result_pieces.index(piece) + spec.input_buffers
-        if number < len(spec.result_pieces):
-            if not fenced:
-                finish_reads()
-            self._refill(number, where.work, where.row - piece.row, where.column - piece.column)
-
-    @jit
-    def _start_tile(self, work: Work, row: Int32, column: Int32) -> None:
-        spec = self.maps.spec
-        finish_reads()
-        if sync.elect_one():
-            for number in range_constexpr(spec.input_buffers):
-                self._load(number, work, row, column)
-
-    @jit
-    def _refill(self, number: Constexpr[int], work: Work, row: Int32, column: Int32) -> None:
-        if sync.elect_one():
-            self._load(number, work, row, column)
-
-    def _load(self, number: int, work: Work, row: Int32, column: Int32) -> None:
-        """Load one piece. TMA counts its whole box, even where that is beyond the tensor."""
+    def load(self, number: int, work: Work, row: Int32, column: Int32) -> None:
+        """One thread loads a piece of the warp's part of a tile, which starts at this place."""
         spec, rank = self.maps.spec, self.maps.rank
         piece = spec.result_pieces[number]
-        size = piece.height * piece.width * self.dtype.itemsize
-        sync.mbarrier_arrive(self.full + number, order="relaxed", expect_tx=size)
         ptx(
             f"cp.async.bulk.tensor.{rank}d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
             f" [$0], [$2, {registers(3, rank)}], [$1];",
@@ -129,9 +108,44 @@ class Stream:
             *self.maps.box(piece, work, row + piece.row, column + piece.column),
         )
 
+    def _expect_tile(self) -> None:
+        """Each lane announces one piece. TMA counts a whole box, even beyond the tensor."""
+        lane = Int32(cute.arch.lane_idx())
+        sizes = [x.height * x.width * self.dtype.itemsize for x in self.maps.spec.result_pieces]
+        size, has_piece = Int32(sizes[0]), lane < len(sizes)
+        for number, own in enumerate(sizes):
+            size = size if own == sizes[0] else select(lane == number, own, size)
+        sync.mbarrier_arrive(self.full + lane, order="relaxed", expect_tx=size, when=has_piece)
+
     def _buffer(self, number: int) -> Int32:
         spec = self.maps.spec
         return self.base + number % spec.input_buffers * spec.piece_bytes(self.dtype)
+
+
+def take_pieces(streams: dict[str, Stream], where: Where) -> dict[str, list[Any]]:
+    """Give each stream's words for a piece, and load later pieces into the buffers they leave."""
+    if not streams:
+        return {}
+    piece, spec = where.piece, next(iter(streams.values())).maps.spec
+    taken = {name: stream.take(piece) for name, stream in streams.items()}
+    if (later := spec.result_pieces.index(piece) + spec.input_buffers) < len(spec.result_pieces):
+        corner = where.row - piece.row, where.column - piece.column
+        _fill(tuple(streams.values()), range(later, later + 1), where.work, *corner)
+    return taken
+
+
+@jit
+def _fill(
+    streams: tuple[Stream, ...], numbers: Constexpr[range], work: Work, row: Int32, column: Int32
+) -> None:
+    finish_reads()
+    if sync.elect_one():
+        _load_each(streams, numbers, work, row, column)
+
+
+def _load_each(streams: tuple[Stream, ...], numbers: range, *place: Any) -> None:
+    for number, stream in product(numbers, streams):
+        stream.load(number, *place)
 
 
 @jit

@@ -16,7 +16,7 @@ from bwkernels.dsl import jit
 from bwkernels.gemm.device.epilogue.fusion import Addends, Fetched
 from bwkernels.gemm.device.epilogue.split_k import Accumulator, Exchange
 from bwkernels.gemm.device.epilogue.store import Store
-from bwkernels.gemm.device.epilogue.streamed import Where, finish_reads
+from bwkernels.gemm.device.epilogue.streamed import Where
 from bwkernels.gemm.device.epilogue.tail import zero_tail
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.work import Work
@@ -70,14 +70,9 @@ class Epilogue:
         """Read, compute and store one piece, unless it is trimmed off or beyond its group."""
         spec = self.store.spec
         if cutlass.const_expr(spec.streamed_inputs):  # A stream skips no piece.
-            words = self._rounded(piece, accumulator.read(piece), fetched, work)
-            if self._is_kept(piece, work):
-                self._store(piece, words, work, fences=True)  # The refill needs the same fence.
-            else:
-                finish_reads()
-            self._refill(piece, work, True)
+            self.write(piece, self.compute(piece, accumulator.read(piece), fetched, work), work)
         elif self._is_kept(piece, work):
-            self._store(piece, self._rounded(piece, accumulator.read(piece), fetched, work), work)
+            self._store(piece, self.compute(piece, accumulator.read(piece), fetched, work), work)
 
     def fetch(self, work: Work) -> Fetched | None:
         """Start to load what `compute` needs once for the whole tile. It waits for nothing."""
@@ -91,9 +86,12 @@ class Epilogue:
         self, piece: Piece, sums: list[Any], fetched: Fetched | None, work: Work
     ) -> list[Any]:
         """Turn a piece's sums into the words that `write` stores: one output's after another's."""
-        words = self._rounded(piece, sums, fetched, work)
-        self._refill(piece, work, False)
-        return words
+        if self.store.spec.signature.out_dtype.is_floating_point:
+            sums = [Float32(value) for value in sums]
+        outputs = [sums]
+        if self.addends is not None and fetched is not None:
+            outputs = self.addends.apply(sums, fetched, self._where(piece, work))
+        return [word for values in outputs for word in self.store.rounded(values)]
 
     @jit
     def write(self, piece: Constexpr[Piece], words: list[Any], work: Work) -> None:
@@ -145,20 +143,6 @@ class Epilogue:
                 total = exchange.total(number, accumulator.read(piece))
                 self.write(piece, self.compute(piece, total, fetched, work), work)
 
-    def _rounded(
-        self, piece: Piece, sums: list[Any], fetched: Fetched | None, work: Work
-    ) -> list[Any]:
-        if self.store.spec.signature.out_dtype.is_floating_point:
-            sums = [Float32(value) for value in sums]
-        outputs = [sums]
-        if self.addends is not None and fetched is not None:
-            outputs = self.addends.apply(sums, fetched, self._where(piece, work))
-        return [word for values in outputs for word in self.store.rounded(values)]
-
-    def _refill(self, piece: Piece, work: Work, fenced: bool) -> None:
-        if self.addends is not None and self.store.spec.streamed_inputs:
-            self.addends.refill(self._where(piece, work), fenced=fenced)
-
     def _where(self, piece: Piece, work: Work) -> Where:
         spec = self.store.spec
         (row, column), end = spec.halved_place(*self._corner(piece, work)), self._end(piece, work)
@@ -168,10 +152,10 @@ class Epilogue:
         row, column = self.store.spec.halved_place(work.row, work.column)
         return replace(work, row=row, column=column)
 
-    def _store(self, piece: Piece, words: list[Any], work: Work, *, fences: bool = False) -> None:
+    def _store(self, piece: Piece, words: list[Any], work: Work) -> None:
         count = len(words) // len(self.store.results)
         outputs = [words[first : first + count] for first in range(0, len(words), count)]
-        self.store.write(outputs, self._where(piece, work), fences=fences)
+        self.store.write(outputs, self._where(piece, work))
 
     def _corner(self, piece: Piece, work: Work) -> tuple[Int32, Int32]:
         return work.row + self.row + piece.row, work.column + self.column + piece.column
