@@ -1,6 +1,8 @@
 """What version 0.1.0 offered, and what it wrote, still works. tests/data holds its own output."""
 
+import dataclasses
 import importlib
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,14 @@ import torch
 import bwkernels
 from bwkernels import GemmConfig, quantize
 from bwkernels.gemm import api
+from bwkernels.gemm.choose.candidates import Kernel
+from bwkernels.gemm.choose.cost.figures import figures_of
+from bwkernels.gemm.choose.cost.kernel import costs_of
+from bwkernels.gemm.choose.ranking import Ranker
+from bwkernels.gemm.choose.table import Table
+from bwkernels.gemm.sm90.spec import Sm90Spec
 from bwkernels.pytorch.modules import Linear
+from bwkernels.runtime.device import flagship
 from tests.pytorch.support import SMALL, draw, reference
 from tests.support import HOPPER
 
@@ -97,6 +106,29 @@ def meta(*shape, format=None):
 )
 def test_tuning_keys_stay(a, b, key):
     assert bwkernels.explain(a, b, "sm_100a").tuning_key == key
+
+
+def scaled_plan(**fields):
+    a, b = meta(512, 512, format="fp8_group"), meta(512, 512, format="fp8_block").t()
+    return bwkernels.explain(a, b, HOPPER, config=GemmConfig(**fields))
+
+
+def test_a_spec_that_is_built_by_hand_is_the_one_that_the_library_compiles():
+    plan = scaled_plan(tile=(128, 128, 128))
+    made = Sm90Spec.of(HOPPER, plan._spec.signature, plan.config)
+    assert (
+        made == plan._spec == Sm90Spec(**dataclasses.asdict(made) | {"signature": made.signature})
+    )
+    assert pickle.loads(pickle.dumps(made)) == made
+
+
+def test_the_costs_of_one_kernel_are_those_that_rank_it():
+    spec = scaled_plan(tile=(128, 256, 128))._spec
+    ranker = Ranker(
+        Table([(Kernel(spec, GemmConfig()), [256])]), flagship(HOPPER), figures_of(HOPPER)
+    )
+    assert spec.uncalibrated_promotions > 0
+    assert costs_of(spec, 256).block_limits == pytest.approx(ranker._costs.block_limits.item())
 
 
 @pytest.mark.parametrize("target", [HOPPER], indirect=True)

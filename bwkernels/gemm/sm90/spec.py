@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -56,6 +56,14 @@ class Sm90Spec(KernelSpec):
 
     entry = "bwkernels.gemm.sm90.kernel"
     decoding_work: ClassVar[dict[Element, float]] = {INT4: 0.6, E2M1: 0.85}
+
+    def __new__(cls, arch: str = "", signature: Any = None, *rest: Any, **more: Any) -> "Sm90Spec":
+        """Make a `ScaledSpec` instead if the sums are scaled, so that this class serves all."""
+        if cls is Sm90Spec and signature is not None and signature.sum_scales:
+            from bwkernels.gemm.sm90.scaled_spec import ScaledSpec  # It imports this module.
+
+            return object.__new__(ScaledSpec)
+        return object.__new__(cls)
 
     @property
     def groups_per_tile(self) -> int:

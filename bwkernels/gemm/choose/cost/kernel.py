@@ -161,7 +161,9 @@ def priced(traits: Traits, figures: Figures) -> Costs:
 
 def costs_of(spec: KernelSpec, width: int) -> Costs:
     """The costs of one kernel at one width, by the shipped constants."""
-    return priced(traits_of(spec, width), figures_of(spec.arch))
+    traits = traits_of(spec, width)
+    promotions = traits.promotions + spec.uncalibrated_promotions
+    return priced(traits._replace(promotions=promotions), figures_of(spec.arch))
 
 
 def norm(order: float, *limits: Any) -> Any:
