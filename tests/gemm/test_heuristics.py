@@ -137,18 +137,23 @@ def test_the_tiles_of_a_choice_cover_its_problem_with_none_to_spare(arch):
 def test_no_band_of_many_waves_is_left_narrow(arch, columns, bands):
     tile = (128, 256, 64) if arch == HOPPER else (256, 256, 64)
     config = GemmConfig(tile=tile, cluster=(2, 1), swap_ab=False, max_trim=0)
-    width = explain(arch, 65536, 256 * columns, 8192, config=config).config.swizzle
+    width = explain(arch, 65536, 256 * columns, 1024, config=config).config.swizzle
     assert [min(width, columns - start) for start in range(0, columns, width)] == bands
 
 
 @pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
 @pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize(("m", "n"), [(65536, 6144), (6144, 65536)])
-def test_one_band_takes_all_of_an_operand_that_stays_in_l2(arch, swap_ab, m, n):
+def test_beside_two_matrices_one_band_takes_an_operand_that_stays_in_l2(arch, swap_ab, m, n):
     tile = (128, 256, 64) if arch == HOPPER else (256, 256, 64)
     config = GemmConfig(tile=tile, cluster=(2, 1), swap_ab=swap_ab, max_trim=0)
-    short, long = (explain(arch, m, n, k, config=config).config.swizzle for k in (1024, 8192))
-    assert short == 6144 // 256 > long
+    matrix = torch.empty(m, n, dtype=torch.bfloat16, device="meta")
+    fused = {"activation": lambda x, y, z: x * y + z, "extras": (matrix, matrix)}
+
+    def band(k, **options):
+        return explain(arch, m, n, k, config=config, **options).config.swizzle
+
+    assert band(1024, **fused) == 6144 // 256 > max(band(8192, **fused), band(1024))
 
 
 def test_run_time_fields_share_one_table():

@@ -155,7 +155,9 @@ class Ranking(NamedTuple):
         elif by_gpc:
             raster, swizzle = for_gpcs(table, row, self.ranker.device, parts, fixed.raster)
         else:
-            kept = model.kept_bytes(self.ranker.device)
+            # Memory delivers an epilogue's matrices best in whole rows. For other products, so wide
+            # a band was timed to cost more power than it saves time.
+            kept = model.kept_bytes(self.ranker.device) * (len(spec.streamed_inputs) > 1)
             raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster, kept)
         prefetch = _prefetch(spec, parts, launch) if fixed.prefetch is None else fixed.prefetch
         trim = spec.tile[1] - parts.width
