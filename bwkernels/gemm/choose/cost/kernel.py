@@ -19,6 +19,7 @@ _LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of 
 # What a tile loses by streaming through single buffers, in stored bytes. With this, a further stage
 # pays for that from a K of about 1,300 up, as it did when timed.
 _AWAITED_INPUTS_COST = 8192
+_EXPOSED_WAITS = 6  # A factor on that if the tensor cores wait for the epilogue.
 # These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
 # It costs more if its lines change with every block, as they do along a ragged K.
 _GATHERED_ROWS_COST, _GATHERED_DEPTH_COST = 4 / 3, 5 / 3
@@ -97,6 +98,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         waits += _GATE_COST if types.gated and not types.ragged else 1
     unstreamed = (x for x in types.inputs if x.is_tiled and x not in spec.streamed_inputs)
     fetches = _UNCACHED_INSTRUCTION_COST * _uncached_instructions(spec)
+    awaits = spec.waits_for_inputs * (1 if spec.stores == "overlapped" else _EXPOSED_WAITS)
     return Traits(
         width=width,
         column_steps=spec.paid_rows * depth,
@@ -120,7 +122,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
         exposed_bytes=elements * size * waits
         + fetches
-        + _AWAITED_INPUTS_COST * spec.waits_for_inputs,
+        + _AWAITED_INPUTS_COST * awaits,
         unstreamed_bytes=elements * sum(x.dtype.itemsize for x in unstreamed) / spec.split_k,
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),
