@@ -17,7 +17,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -27,11 +27,13 @@ from bwkernels import emulator
 from bwkernels.gemm.choose import tuned
 from bwkernels.gemm.choose.candidates import Demands, kernels_for
 from bwkernels.gemm.config import GemmConfig, check_count, check_flag
+from bwkernels.gemm.describe.operands import Operand
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.loss.chunks import WHOLE_SPANS
 from bwkernels.pytorch.conversion import obstacles
 from bwkernels.pytorch.conversion.kind import Converted, Limits, StandIn
 from bwkernels.pytorch.conversion.layer import autocast_dtype
+from bwkernels.pytorch.conversion.quantized_product import Product
 from bwkernels.pytorch.conversion.walk import check_model
 from bwkernels.pytorch.functional import linear
 from bwkernels.pytorch.rules import siblings
@@ -193,17 +195,34 @@ def _defaults_like(recipes: Iterable[Recipe], device: Device, limits: Limits) ->
 
 def _when_joined(layers: Counter[tuple[StandIn, Device]]) -> set[Recipe]:
     """The kernels for layers that `torch.compile` may join. Only a graph tells which it will."""
-    counts = Counter[tuple[Device, torch.dtype, int, bool]]()
+    counts, arguments = Counter[Hashable](), dict[Hashable, tuple[Any, ...]]()
     for (layer, device), count in layers.items():
-        if layer.function is linear and layer.limits == Limits():
-            shapes, strides = cast(Any, layer.shapes), cast(Any, layer.strides)
-            if siblings.can_join([_leaf(shapes[0], strides[0], layer.dtype).t()]):
-                counts[device, layer.dtype, layer.in_features, shapes[1] is not None] += count
+        if (weight := _weight_to_join(layer)) is not None:
+            form = device, layer.dtype, layer.in_features, layer.shapes[1] is not None
+            activations = getattr(layer.function, "activations", None)
+            key: Hashable = form, getattr(weight, "recipe", None), activations
+            counts[key] += count
+            arguments[key] = *form, weight, activations
     found = set[Recipe]()
-    for (device, dtype, k, has_bias), count in counts.items():
-        if count >= siblings.COUNT:
-            found |= _defaults_like(siblings.recipes(device, dtype, k, has_bias), device, Limits())
+    for key, (device, *rest) in arguments.items():
+        if counts[key] >= siblings.COUNT:
+            found |= _defaults_like(siblings.recipes(device, *rest), device, Limits())
     return found
+
+
+def _weight_to_join(layer: StandIn) -> Operand | None:
+    """A meta weight like that of a single layer, if it could be a part of a stack."""
+    weight: Any = None
+    if layer.function is linear:
+        weight = _leaf(
+            cast(Any, layer.shapes[0]), cast(Any, layer.strides[0]), layer.dtype
+        ).detach()
+    elif isinstance(layer.function, Product):
+        # Each such layer rounds a float32 input by itself, and so has one of its own.
+        has_own_input = layer.dtype == torch.float32 and layer.function.activations is None
+        weight = None if has_own_input else cast(Any, layer.outlines[0]).on_meta()
+    is_plain = weight is not None and layer.limits == Limits()
+    return weight if is_plain and siblings.can_join([weight.t()]) else None
 
 
 def _tuned_sizes(device: Device, max_tokens: int) -> set[_Size]:

@@ -57,6 +57,133 @@ def test_a_repeated_call_follows_other_parts_and_copies_a_misaligned_one(target)
         target.check_equal(found, exact_product(a, torch.cat(parts, 1)))
 
 
+def quantized_parts(format, counts=(128, 256, 128), k=384, **options):
+    """Weights whose magnitude changes from row to row and from part to part, and those factors."""
+    factors = [
+        2.0 ** (torch.arange(n) % 3 + torch.arange(n) // 128 + 4 * i) for i, n in enumerate(counts)
+    ]
+    parts = [
+        quantize(integers(len(x), k) * x[:, None].to(BF16), format, **options) for x in factors
+    ]
+    return parts, torch.cat(factors)
+
+
+def check_quantized(target, a, parts, factors, **fields):
+    weights = [part.to(target.device).t() for part in parts]
+    out = target.poisoned(a.shape[0], len(factors), dtype=torch.float32)
+    given = {"b_rest": tuple(weights[1:]), "out": out, "config": GemmConfig(**fields)}
+    api.gemm(a.to(target.device), weights[0], **given)
+    values = a if isinstance(a, torch.Tensor) else a.dequantize()
+    expected = exact_product(values, torch.cat([part.dequantize() for part in parts]).t())
+    target.check_close(out / factors.to(out.device), (expected / factors).float(), rtol=0, atol=1)
+
+
+_NARROW = {
+    HOPPER: SMALL | SWAPPED | {"tile": (64, 16, 128)},
+    BLACKWELL: SMALL | PAIR | {"tile": (256, 64, 128), "swap_ab": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("activations", "weights"),
+    [
+        (None, "int4"),
+        (None, "nvfp4"),
+        ("fp8_group", "fp8_block"),
+        wide(None, "mxfp4"),
+        wide(None, "fp8_block"),
+        wide(None, "int8_group"),
+        wide(None, "int8_row"),
+        wide(None, "fp8"),
+        wide("fp8_row", "fp8_row"),
+        wide("fp8", "fp8"),
+        wide("int8_row", "int8_row"),
+        wide("fp8_group", "fp8_group"),
+    ],
+)
+@pytest.mark.sanitize
+def test_each_quantized_part_keeps_its_scales(target, activations, weights):
+    """On Blackwell, a pair's CTAs take different parts, and the last reaches beyond them."""
+    x, (parts, factors) = integers(11, 384), quantized_parts(weights, (128, 256, 256))
+    a = x if activations is None else quantize(x, activations)
+    check_quantized(target, a, parts, factors, **_NARROW[target.arch])
+    assert not target.emulated or len(target.run.launches) == 1
+
+
+@pytest.mark.parametrize("target", [BLACKWELL], indirect=True)
+@pytest.mark.parametrize("format", ["mxfp8", wide("nvfp4"), wide("mxfp4")])
+def test_each_part_keeps_the_scales_that_the_mma_applies(target, format):
+    a, (parts, factors) = (
+        quantize(integers(11, 384), format),
+        quantized_parts(format, (128, 256, 256)),
+    )
+    check_quantized(target, a, parts, factors, **_NARROW[BLACKWELL] | {"tile": (256, 64, 256)})
+
+
+@pytest.mark.parametrize("target", [HOPPER], indirect=True)
+def test_a_quantized_part_at_an_odd_address_is_copied(target):
+    parts, factors = quantized_parts("int4")
+    parts[1] = parts[1].to(target.device)
+    shifted = [x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x) for x in parts[1].stored[:2]]
+    parts[1].stored = parts[1].stored._replace(data=shifted[0], scales=shifted[1])
+    a, (b, *rest) = target.put(integers(11, 384)), (x.to(target.device).t() for x in parts)
+    copies = api.explain(a, b, b_rest=tuple(rest)).copies
+    assert target.precompiling or sorted(x.split()[0] for x in copies) == [
+        "b_rest[0]",
+        "b_rest[0].scales",
+    ]
+    check_quantized(target, a, parts, factors, **_NARROW[HOPPER])
+
+
+def weight(format="int4", n=128, k=128, **options):
+    return quantize(meta(n, k), format, **options).t()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"b_rest": (weight(n=192),)}, "a multiple of 128 lines"),
+        ({"b_rest": (weight("mxfp4"),)}, "the same format"),
+        ({"b_rest": (weight(block_size=32),)}, "the same format"),
+        ({"b_rest": (weight(k=256),)}, "the same K"),
+        ({"b_rest": (weight().t(),)}, r"the t\(\) of"),
+        ({"b_rest": (meta(128, 128).t(),)}, "or all be quantized"),
+        ({"a": meta(8, 96), "b": weight(k=96), "b_rest": (weight(k=96),)}, "a multiple of 128"),
+        ({"out_format": "fp8_group"}, "out_format"),
+        ({"config": GemmConfig(tile=(192, 16, 128))}, "from one part of b into"),
+        (
+            {"a": weight("fp8").t(), "b": weight("fp8"), "b_rest": (weight("fp8"),)}
+            | {"config": GemmConfig(tile=(128, 128, 128), swap_ab=False)},
+            "needs swap_ab=True",
+        ),
+    ],
+)
+def test_what_is_no_quantized_stack_is_refused(changes, message):
+    given = {"a": meta(8, 128), "b": weight(), "b_rest": (weight(),)}
+    with pytest.raises(ValueError, match=message):
+        api.explain(**given | changes, arch=HOPPER)
+
+
+@pytest.mark.needs_dsl
+@pytest.mark.parametrize("arch", [BLACKWELL, HOPPER])
+@pytest.mark.parametrize(
+    ("activations", "weights"),
+    [
+        (None, "int4"),
+        wide(None, "nvfp4"),
+        wide("fp8_group", "fp8_block"),
+        wide("fp8_row", "fp8_row"),
+    ],
+)
+def test_the_chosen_quantized_kernels_pass_the_gates(arch, activations, weights):
+    a = meta(8, 4096) if activations is None else quantize(meta(8, 4096), activations)
+    b, *rest = (weight(weights, n, 4096) for n in (4096, 1024, 1024))
+    plan = api.explain(a, b, arch, b_rest=tuple(rest))
+    code = inspect(plan.cubin)
+    assert code.local_bytes == code.local_accesses == 0
+    assert arch == HOPPER or code.failures(plan.config.tile) == []
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -59,7 +59,7 @@ def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
         return (GemmConfig(),)
     listed = backend_for(demands.arch).default_kernels(demands)
     if demands.signature.stacked and demands.signature.b_k_major:
-        listed = tuple(filter(_is_for_few_rows, listed))
+        listed = tuple(x for x in listed if _is_for_few_rows(x, demands))
     if demands.batch_invariant and (demands.fixed.split_k or 1) > 1:
         # K is split between whole blocks, so their depth must not follow M.
         tiles = [default.tile for default in listed if default.tile]
@@ -70,9 +70,10 @@ def _defaults(demands: Demands) -> tuple[GemmConfig, ...]:
     return listed
 
 
-def _is_for_few_rows(default: GemmConfig) -> bool:
+def _is_for_few_rows(default: GemmConfig, demands: Demands) -> bool:
     assert default.tile is not None
-    return bool(default.swap_ab) and default.tile[1] <= FEW_ROWS and default.cluster == (1, 1)
+    swaps = default.swap_ab or demands.signature.swaps_by_default
+    return swaps and default.tile[1] <= FEW_ROWS and default.cluster == (1, 1)
 
 
 def _needs(default: GemmConfig, demands: Demands) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Any call's tensors, reduced to what a kernel sees: sizes, types, and a view of each tensor."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -20,6 +19,7 @@ from bwkernels.gemm.spec.quantizing import SCALES
 from bwkernels.gemm.spec.row_sums import ROW_SUMS
 from bwkernels.gemm.spec.softmax import RECORDS
 from bwkernels.gemm.spec.stack import part_name
+from bwkernels.quant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Problem:
     k: int
     signature: Signature
     batches: tuple[int, ...]  # Their sizes, outermost first. A launch covers the last two.
-    views: dict[str, View] = dataclasses.field(hash=False)  # By the names of `Request.tensors`.
+    views: dict[str, View] = field(hash=False)  # By the names of `Request.tensors`.
     tma_store: bool = True  # Whether TMA can write the result.
     in_place: tuple[str, ...] = ()  # The inputs that are the result's own elements.
     # The columns of a gated result. Then `n` counts the product's, in whole groups of gate and up.
@@ -47,15 +47,14 @@ class Problem:
     def swapped(self) -> "Problem":
         """The same product, transposed. The tensors keep their names."""
         views = {name: view._replace(m=view.n, n=view.m) for name, view in self.views.items()}
-        return dataclasses.replace(
-            self, m=self.n, n=self.m, signature=self.signature.swapped(), views=views
-        )
+        return replace(self, m=self.n, n=self.m, signature=self.signature.swapped(), views=views)
 
 
 def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, dict[str, Transfer]]:
     """The problem, and the tensors that must be copied first. `out` may be a meta tensor."""
-    stack_lines, realigned = stacking.lines_of(request), stacking.copies_of(request)
-    request = grouping.without_empty_sums(stacking.joined(request))
+    if request.b_rest:
+        return _describe_stack(request, out, arch)
+    request = grouping.without_empty_sums(request)
     rounded_to, out = out.dtype, quantizing.elements_like(request, out)
     request, a, b = reordering.reordered(request, *grouping.place_operands(request, arch))
     weights = gating.place_weights(request, b, arch) if request.is_gated else {"b": b}
@@ -93,7 +92,6 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         inputs, views = gating.parted(inputs, views, n, bool(request.interleaved))
     if request.is_gated and b.k_major:
         batches, views = gating.within_one_map(batches, views)
-    views |= {part_name(number): views["b"] for number in range(1, len(stack_lines))}
 
     written = views["out"]
     needs_rows = SCALES in views or RECORDS in views  # Even if they have a single column.
@@ -116,9 +114,7 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         along = each.along
         if each.name in extras and (each.name not in in_place or out.is_meta):
             along = _extent(extras[each.name], views[each.name], out)
-        return dataclasses.replace(
-            each, along=along, is_tiled=along == "mn" and is_tiled(each.name)
-        )
+        return replace(each, along=along, is_tiled=along == "mn" and is_tiled(each.name))
 
     fusion = _fusion(request, tuple(map(settled, inputs)), b, rounded_to)
     layout = a.k_major, b.k_major, out_n_major
@@ -126,14 +122,39 @@ def describe(request: Request, out: torch.Tensor, arch: str) -> tuple[Problem, d
         *(a.element, b.element, out.dtype, *layout, fusion, a.block_scale),
         sum_scales=sum_scales.of_request(request),
         weight_scale=a.weight_scale or b.weight_scale,
-        stacked=len(stack_lines),
         accumulates=bool(request.accumulates),
     )
     signature, groups = grouping.grouped(request, signature)
-    rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups, stack_lines
+    rest = all(map(is_tiled, outputs)), in_place, n * request.is_gated, groups
     problem = Problem(m, product_n, k, signature, batches, views, *rest)
     copied = {name: x for placed in (a, *weights.values()) for name, x in placed.copies.items()}
-    return problem, copied | copies | realigned
+    return problem, copied | copies
+
+
+def _describe_stack(
+    request: Request, out: torch.Tensor, arch: str
+) -> tuple[Problem, dict[str, Transfer]]:
+    """Describe the joined weight, and add each part, whose scales lie as they would on its own."""
+    whole, copies = describe(stacking.joined(request), out, arch)
+    views, lines = dict(whole.views), stacking.lines_of(request)
+    for number, part in enumerate((request.b, *request.b_rest)):
+        views[own := part_name(number)] = views["b"]
+        if isinstance(part, QuantizedTensor):
+            result = out.new_empty(*out.shape[:-1], lines[number], device="meta")
+            alone, needed = describe(Request(request.a, part), result, arch)
+            for name in filter(_is_scale_of_b, alone.views):
+                views[own + name[1:]] = alone.views[name]._replace(batches=views["b"].batches)
+            copies |= {own + name[1:]: needed[name] for name in filter(_is_scale_of_b, needed)}
+    if (fusion := whole.signature.fusion) is not None:  # Even single scales differ between parts.
+        inputs = [replace(x, along="n") if _is_scale_of_b(x.name) else x for x in fusion.inputs]
+        fusion = replace(fusion, inputs=tuple(inputs))
+    signature = replace(whole.signature, fusion=fusion, stacked=len(lines))
+    problem = replace(whole, signature=signature, views=views, stack_lines=lines)
+    return problem, copies | stacking.copies_of(request)
+
+
+def _is_scale_of_b(name: str) -> bool:
+    return name.startswith("b.")
 
 
 def _fusion(

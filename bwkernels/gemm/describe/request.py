@@ -49,7 +49,7 @@ class Request(NamedTuple):
     zero_tail: bool = True  # Whether the result is zeroed past the last offset, or left as it is.
     row_sums: torch.Tensor | None = None  # Only `moe` sets this: see `spec.row_sums`.
     out_format: str | None = None  # With this, the result is a `QuantizedTensor`.
-    b_rest: tuple[torch.Tensor, ...] = ()  # Weights that continue `b`: see `describe.stacking`.
+    b_rest: tuple[Operand, ...] = ()  # Weights that continue `b`: see `describe.stacking`.
     # Whether the result is added to a float32 `out`. L2 does that, which spares the SMs reading
     # `out`. Each element gets one addition, which may flush subnormal numbers to zero.
     accumulates: bool = False
@@ -91,7 +91,7 @@ class Request(NamedTuple):
         if has_up or self.extras != () or self.more_outs != () or self.b_rest != ():
             _check_tuples(extras=self.extras, more_outs=self.more_outs, b_rest=self.b_rest)
             found.pop("out", None)
-            found |= {part_name(i): part for i, part in enumerate(self.b_rest, 1)}
+            found |= named_tensors(**{part_name(i): x for i, x in enumerate(self.b_rest, 1)})
             found |= named_tensors(b_up=self.b_up, bias_up=self.bias_up)
             found |= self.tensor_extras() | self.outputs()
         return found

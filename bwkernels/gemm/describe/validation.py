@@ -144,7 +144,8 @@ def _check_tensors(request: Request, tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in request.outputs().items():
         check_dense(name, tensor)
     for part in request.b_rest:
-        check_dense("b_rest", part)
+        if not isinstance(part, QuantizedTensor):
+            check_dense("b_rest", part)
     grouping.check_tensors(request)
     for name, tensor in tensors.items():
         if tensor.device != request.a.device:

@@ -21,7 +21,7 @@ from bwkernels.gemm.device.load.gathered import GatheredOperand
 from bwkernels.gemm.device.load.operand import Operand, Side, Stages
 from bwkernels.gemm.device.load.prefetch import Prefetch
 from bwkernels.gemm.device.load.ragged import RaggedOperand, operand_of
-from bwkernels.gemm.device.load.scales import Scales, ScaleStages
+from bwkernels.gemm.device.load.scales import Scales, ScaleStages, scales_of
 from bwkernels.gemm.device.load.stacked import StackedWeight
 from bwkernels.gemm.device.load.sum_scales import SumScales
 from bwkernels.gemm.device.load.weight_scales import RecordStages, WeightScales, as_loaded
@@ -60,14 +60,13 @@ class Plan:
         a, b = spec.operand_names
         a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_streams)
         b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams)
-        scales = zip(spec.scales, (a, b), (sizes.m, sizes.n), strict=False)
 
         def operand(layout: TileLayout, name: str, side: Side, tile_rows: Int32) -> Any:
             own = as_loaded(spec, layout, arguments)
             if spec.signature.gated and name == "b":
                 return gated_weight(spec, layout, own, side, tile_rows)
             if spec.signature.stacked and name == "b":
-                return StackedWeight.of(layout, arguments, side, tile_rows)
+                return StackedWeight.of(layout, own, side, tile_rows)
             if spec.signature.gathered and spec.index_name == f"{name}_index":
                 return GatheredOperand.build(spec, layout, arguments, tensors[name], side)
             return operand_of(spec, layout, tensors[name], side, tile_rows, own.sizes)
@@ -76,9 +75,7 @@ class Plan:
             spec,
             operand(spec.a, a, a_side, Int32(spec.cta_rows)),
             operand(spec.b, b, b_side, divide(sizes.width, spec.group)[0]),
-            tuple(
-                Scales.build(x, tensors[f"{name}.scales"], rows, sizes) for x, name, rows in scales
-            ),
+            scales_of(spec, arguments),
             tuple(
                 Result.build(spec, tensors[x], arguments.result_sizes) for x in spec.output_names
             ),

@@ -195,11 +195,12 @@ class KernelSpec(Budget):
         block_scales = ["a.scales", "b.scales"] if types.block_scale or types.sum_scales else []
         block_scales += ["b_up.scales" for x in types.sum_scales or () if x.parts == "pair"]
         block_scales += self.weight_scale_names
-        inputs = (each.name for each in self.signature.inputs)
+        inputs = [each.name for each in self.signature.inputs]
         up = ("b_up",) if self.signature.gated else ()
         groups = ("offs",) * bool(self.signature.ragged)
         groups += (self.index_name,) if self.signature.gathered else ()
-        rest = map(part_name, range(1, types.stacked))
+        of_b = ["", *(name[1:] for name in (*block_scales, *inputs) if name.startswith("b."))]
+        rest = (part_name(i) + name for i in range(1, types.stacked) for name in of_b)
         outputs = *self.output_names, *(SCALES,) * self.signature.quantizes
         return "a", "b", *outputs, *block_scales, *inputs, *up, *groups, *rest
 
@@ -286,6 +287,8 @@ class KernelSpec(Budget):
         if not self.signature.stacked:
             return
         weight = self.a if self.swap_ab else self.b
+        if weight.bits < 16 and not self.swap_ab:
+            raise ValueError("a quantized b_rest needs swap_ab=True")
         if PART_LINES % (weight.lines // weight.loaders) or (weight.k_major and any(weight.trims)):
             raise ValueError(
                 f"tile={self.tile} would reach from one part of b into the next: the lines that "

@@ -120,9 +120,7 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
         result_split_sectors=ragged * (width * size % 32 > 0),
         # Gating may halve those pieces' lines, which then fill only half a sector of L2.
         transposed_bytes=result * (not types.out_n_major) * (PIECE_ROWS / spec.piece_height) ** 2,
-        exposed_bytes=elements * size * waits
-        + fetches
-        + _AWAITED_INPUTS_COST * awaits,
+        exposed_bytes=elements * size * waits + fetches + _AWAITED_INPUTS_COST * awaits,
         unstreamed_bytes=elements * sum(x.dtype.itemsize for x in unstreamed) / spec.split_k,
         deferred_bytes=result * (spec.stores == "deferred"),
         jump_columns=spec.tile[1] * (spec.max_trim > 0 and not spec.pingpong),

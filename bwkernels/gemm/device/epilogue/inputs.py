@@ -6,6 +6,7 @@ and waits for nothing. `values` then gives the float32 that goes with each regis
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.epilogue.row_sums import RowSums
 from bwkernels.gemm.device.epilogue.store import Strided
 from bwkernels.gemm.device.epilogue.streamed import Stream, Where
+from bwkernels.gemm.device.stack import Parts, for_each_part
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.epilogue import Input
 from bwkernels.gemm.spec.kernel import KernelSpec
@@ -88,6 +90,17 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class _OfStack(Vector):
+    """The scales of a stack's rows."""
+
+    parts: Parts
+
+    def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> list[Any]:
+        part, row = self.parts.at(row)
+        return part.fetch(spec, work, row, column)
+
+
+@dataclass(frozen=True)
 class Matrix:
     """One value for each element, with any strides, which the lanes load one by one.
 
@@ -120,6 +133,12 @@ Reader = Scalar | Vector | Matrix | Stream
 
 
 def reader_of(input: Input, arguments: Arguments) -> Reader | RowSums:
+    if input.name.startswith("b."):
+        return for_each_part(_OfStack, partial(_reader_of, input), arguments)
+    return _reader_of(input, arguments)
+
+
+def _reader_of(input: Input, arguments: Arguments) -> Reader | RowSums:
     tensor, sizes = arguments.tensors[input.name], arguments.result_sizes
     if input.name == ROW_SUMS:
         return RowSums(tensor.address, tensor.strides.m, Int32(sizes.m))

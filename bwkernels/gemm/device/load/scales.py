@@ -1,16 +1,19 @@
 """Block scales, from global into shared memory. They travel in the same slot as their operand."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cutlass import Constexpr, Int32, Int64, Uint8
 from cutlass.memory import SmemAllocator
 
 from bwkernels.dsl import TensorMap, divide, select
-from bwkernels.gemm.device.arguments import Tensor
+from bwkernels.gemm.device.arguments import Arguments, Tensor
 from bwkernels.gemm.device.load.operand import Box, Buffers, Destination, load_slices
 from bwkernels.gemm.device.memory import cache_policy
+from bwkernels.gemm.device.stack import Parts, for_each_part
 from bwkernels.gemm.device.work import Work
+from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import (
     SCALE_LINE_BYTES,
     SCALE_TILE_BYTES,
@@ -55,12 +58,37 @@ class Scales:
         """One thread loads this CTA's slice. Past an edge TMA gives zeros."""
         layout = self.layout
         line = k_block * layout.lines + to.slice * (layout.lines // layout.loaders)
+        address, row = self._find(row)
         first = divide(row, SCALE_TILE_ROWS)[0]
         batch = work.inner_batch * self.inner_step, work.outer_batch * self.outer_step
         corners = [[0, line, first + i, *batch] for i in range(layout.row_tiles)]
-        boxes = [Box(self.map.address(), corner) for corner in corners]
+        boxes = [Box(address, corner) for corner in corners]
         slice_bytes = layout.panel_bytes // layout.loaders
         load_slices(layout, boxes, slice_bytes, to, barrier, cache_policy(evict_first=False))
+
+    def _find(self, row: Int32) -> tuple[Int64, Int32]:
+        """Give the address of the map that holds a row's scales, and the row's place in it."""
+        return self.map.address(), row
+
+
+@dataclass(frozen=True)
+class _OfStack(Scales):
+    parts: Parts
+
+    def _find(self, row: Int32) -> tuple[Int64, Int32]:
+        return Parts(tuple(x.map.address() for x in self.parts.values), self.parts.starts).at(row)
+
+
+def scales_of(spec: KernelSpec, arguments: Arguments) -> tuple[Scales, ...]:
+    """Give the block scales of A and of B, or nothing."""
+
+    def build(side: int, given: Arguments) -> Scales:
+        tensor = given.tensors[f"{spec.operand_names[side]}.scales"]
+        return Scales.build(spec.scales[side], tensor, given.sizes[side], given.sizes)
+
+    if not spec.scales:
+        return ()
+    return for_each_part(_OfStack, partial(build, 0), arguments), build(1, arguments)
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ No box reaches from one part into the next, so a load only has to pick the right
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 from cutlass import Int32, Int64
 
-from bwkernels.dsl import TensorMap, select
+from bwkernels.dsl import TensorMap
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.load.operand import Box, Edge, Operand, Side
+from bwkernels.gemm.device.stack import Parts
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.layout import TileLayout
 from bwkernels.gemm.spec.stack import part_name
@@ -23,8 +23,7 @@ from bwkernels.gemm.spec.stack import part_name
 class StackedWeight(Operand):
     """An `Operand` of the whole stack's size, whose own map is that of the first part."""
 
-    later_maps: tuple[TensorMap, ...]
-    starts: tuple[Int32, ...]  # The first line of each later part.
+    parts: Parts  # Their maps.
 
     @classmethod
     def of(
@@ -41,22 +40,18 @@ class StackedWeight(Operand):
         # The parts consist of whole slices, so the edge is an ordinary slice of the last one.
         edge = first.edge and Edge(first.map, Int32(side.rows) - first.edge.lines, first.edge.lines)
         whole: dict[str, Any] = vars(first) | {"edge": edge, "rows": Int32(side.rows)}
-        starts = tuple(Int32(start) for start in accumulate(counts[:-1]))
-        return cls(**whole, later_maps=tuple(each.map for each in later), starts=starts)
+        return cls(**whole, parts=Parts.of(arguments, tuple(x.map for x in (first, *later))))
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
-        return self.map, *self.later_maps
+        return self.parts.values
 
     def _boxes(
         self, work: Work, row: Int32, k_block: Int32, slice: Int32, filled: bool
     ) -> list[Box]:
         boxes = super()._boxes(work, row, k_block, slice, filled=False)
-        address, line, before = self.map.address(), boxes[0].corner[1], Int32(0)
-        for later, start in zip(self.later_maps, self.starts, strict=True):
-            address = select(line >= start, later.address(), address, Int64)
-            before = select(line >= start, start, before)
+        addresses = Parts(tuple(each.address() for each in self.maps), self.parts.starts)
+        address, line = addresses.at(boxes[0].corner[1])
         return [
-            Box(address, [along, line - before, *batch], needed)
-            for _, (along, _, *batch), needed in boxes
+            Box(address, [along, line, *batch], needed) for _, (along, _, *batch), needed in boxes
         ]

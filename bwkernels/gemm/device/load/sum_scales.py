@@ -5,6 +5,7 @@ have any strides, and a tile may start at any row.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from bwkernels import sync
 from bwkernels.dsl import Registers, divide, jit, ptx, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.load.gated import up_comes_first
+from bwkernels.gemm.device.stack import Parts, for_each_part
 from bwkernels.gemm.device.sum_scales import ScaleRing
 from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.spec.epilogue import up_name
@@ -125,6 +127,15 @@ class Source:
 
 
 @dataclass(frozen=True)
+class _OfStack(Source):
+    parts: Parts
+
+    def of_tile(self, work: Work, first: Int32, step: Int32) -> _Lane:
+        part, row = self.parts.at(first)
+        return part.of_tile(work, row, step)
+
+
+@dataclass(frozen=True)
 class SumScales:
     """Both operands' scales in global memory."""
 
@@ -137,8 +148,9 @@ class SumScales:
         if spec.sum_scales is None:
             return None
         sides = zip(spec.sum_scales, spec.operand_names, "mn", strict=True)
-        a, b = (Source.build(x, name, along, arguments) for x, name, along in sides)
-        return cls(a, b, divide(arguments.sizes.k + STEP_K - 1, STEP_K)[0])
+        a, b = (partial(Source.build, *side) for side in sides)
+        sources = for_each_part(_OfStack, a, arguments), b(arguments)
+        return cls(*sources, divide(arguments.sizes.k + STEP_K - 1, STEP_K)[0])
 
 
 @jit

@@ -6,6 +6,7 @@ a gated weight's, so the load warp's lanes copy them, a record at a time. Each C
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -17,6 +18,7 @@ from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.decode import Decoder, Scale
 from bwkernels.gemm.device.load.gated import up_comes_first
 from bwkernels.gemm.device.memory import load_words
+from bwkernels.gemm.device.stack import Parts, for_each_part
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import GATE_ROWS, TileLayout
@@ -62,8 +64,14 @@ class WeightScales:
 
     @classmethod
     def build(cls, spec: KernelSpec, arguments: Arguments) -> "WeightScales | None":
-        if (layout := spec.weight_scales) is None:
+        if spec.weight_scales is None:
             return None
+        return for_each_part(_OfStack, partial(cls._of_weight, spec), arguments)
+
+    @classmethod
+    def _of_weight(cls, spec: KernelSpec, arguments: Arguments) -> "WeightScales":
+        layout = spec.weight_scales
+        assert layout is not None
         scale, words = layout.scale, []
         for name in spec.weight_scale_names:
             address, strides = arguments.tensors[name]
@@ -135,6 +143,15 @@ class WeightScales:
             offset = stride * Int64(select(real > 0, record, 0))
             for i, start in enumerate(starts):
                 yield number * layout.plane_bytes + 32 * i * size, start + offset, real
+
+
+@dataclass(frozen=True)
+class _OfStack(WeightScales):
+    parts: Parts
+
+    def of_lane(self, work: Work) -> tuple[Int64, ...]:
+        part, row = self.parts.at(work.row)
+        return part.of_lane(replace(work, row=row))
 
 
 @dataclass(frozen=True)
