@@ -11,7 +11,7 @@ from bwkernels.gemm.choose.cost.kernel import Traits
 from bwkernels.gemm.choose.table import Column, Extents
 
 _LEAST_WORK = 2**37  # Multiplications. They take an H100 some 0.4 ms.
-_LONG_K = 4096  # From here up half as many will do, since a large tile's stores then hardly count.
+_LONG_K = 8192  # From here up half as many will do, since a large tile's stores then hardly count.
 _LEAST_SIZE = 1024  # With a shorter side, memory may be the limit.
 _MMA_ROWS = 64
 # These three were fitted to long turns of large tiles on an H100, with 16-bit operands.
