@@ -74,7 +74,7 @@ def check_quantized(target, a, parts, factors, **fields):
     given = {"b_rest": tuple(weights[1:]), "out": out, "config": GemmConfig(**fields)}
     api.gemm(a.to(target.device), weights[0], **given)
     values = a if isinstance(a, torch.Tensor) else a.dequantize()
-    expected = exact_product(values, torch.cat([part.dequantize() for part in parts]).t())
+    expected = exact_product(values, torch.cat([part.cpu().dequantize() for part in parts]).t())
     target.check_close(out / factors.to(out.device), (expected / factors).float(), rtol=0, atol=1)
 
 
