@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bwkernels import GemmConfig, quantize
+from bwkernels import GemmConfig, QuantizedTensor, quantize
 from bwkernels.gemm import api
 from bwkernels.machine_code import inspect
 from tests.gemm.test_gated_along_n import PAIR, SMALL, SWAPPED
@@ -139,6 +139,10 @@ def weight(format="int4", n=128, k=128, **options):
     return quantize(meta(n, k), format, **options).t()
 
 
+_ROWS = weight("fp8_row", k=256).stored
+STRIDED = QuantizedTensor(_ROWS.data[:, :128], _ROWS.scales, "fp8_row").t()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -151,6 +155,8 @@ def weight(format="int4", n=128, k=128, **options):
         ({"a": meta(8, 96), "b": weight(k=96), "b_rest": (weight(k=96),)}, "a multiple of 128"),
         ({"out_format": "fp8_group"}, "out_format"),
         ({"config": GemmConfig(tile=(192, 16, 128))}, "from one part of b into"),
+        ({"config": GemmConfig(tile=(256, 16, 128), cluster=(1, 2))}, "from one part of b into"),
+        ({"b": STRIDED, "b_rest": (STRIDED,)}, "must be contiguous"),
         (
             {"a": weight("fp8").t(), "b": weight("fp8"), "b_rest": (weight("fp8"),)}
             | {"config": GemmConfig(tile=(128, 128, 128), swap_ab=False)},

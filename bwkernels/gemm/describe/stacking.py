@@ -57,16 +57,12 @@ def _plain_obstacle(parts: Sequence[Any]) -> str | None:
 def _quantized_obstacle(parts: Sequence[QuantizedTensor]) -> str | None:
     if not all(x.dim() == 2 and x.transposed and x.order is None for x in parts):
         return "they must be the t() of quantized (N, K) matrices that have no order"
-    forms = {(x.recipe, x.k, x.stored.data.shape[1], x.stored.scales.dtype) for x in parts}
-    if len(forms) > 1 or not all(x.stored.data.is_contiguous() for x in parts):
-        return "they must have the same format and the same K, and contiguous elements"
-    if (
-        parts[0].k % _QUANTIZED_K
-        or parts[0].k == 0
-        or parts[0].stored.data.shape[1] % _QUANTIZED_ALIGNMENT
-    ):
+    if len({(x.recipe, x.k, x.stored.scales.dtype) for x in parts}) > 1:
+        return "they must have the same format and the same K"
+    if parts[0].k % _QUANTIZED_K or parts[0].k == 0:
         return f"their K must be a multiple of {_QUANTIZED_K}"
-    return None
+    is_dense = all(data_of(x).is_contiguous() for x in parts)
+    return None if is_dense else "their elements must be contiguous"
 
 
 def check(request: Request) -> None:

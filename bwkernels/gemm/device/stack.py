@@ -53,9 +53,8 @@ def _alone(arguments: Arguments, number: int, lines: Int64) -> Arguments:
     own = part_name(number)
     renamed = {name.replace(own, "b"): x for name, x in arguments.tensors.items() if own in name}
     sizes = arguments.sizes._replace(m=lines)
-    return Arguments(
-        arguments.numbers, arguments.scratch, arguments.tensors | renamed, sizes, sizes
-    )
+    tensors = arguments.tensors | renamed
+    return Arguments(arguments.numbers, arguments.scratch, tensors, sizes, sizes)
 
 
 def _either(condition: Boolean, one: Any, other: Any) -> Any:

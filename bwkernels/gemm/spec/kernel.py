@@ -289,7 +289,9 @@ class KernelSpec(Budget):
         weight = self.a if self.swap_ab else self.b
         if weight.bits < 16 and not self.swap_ab:
             raise ValueError("a quantized b_rest needs swap_ab=True")
-        if PART_LINES % (weight.lines // weight.loaders) or (weight.k_major and any(weight.trims)):
+        # Each CTA reads all the scales of its rows, even if it loads only a slice of them.
+        lines = weight.lines if weight.bits < 16 else weight.lines // weight.loaders
+        if PART_LINES % lines or (weight.k_major and any(weight.trims)):
             raise ValueError(
                 f"tile={self.tile} would reach from one part of b into the next: the lines that "
                 f"a CTA loads of it must divide {PART_LINES}, and cannot be trimmed"
