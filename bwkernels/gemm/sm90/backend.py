@@ -5,6 +5,7 @@ import math
 
 from bwkernels.gemm.config import GemmConfig
 from bwkernels.gemm.sm90 import defaults, narrow_defaults
+from bwkernels.gemm.sm90.scaled_spec import ScaledSpec
 from bwkernels.gemm.sm90.spec import FP8, Sm90Spec
 from bwkernels.gemm.spec.demands import Demands
 from bwkernels.gemm.spec.elements import Element, bits
@@ -55,7 +56,7 @@ def default_scheduler(demands: Demands) -> str:
 
 def spec_of(config: GemmConfig, demands: Demands) -> Sm90Spec:
     types = demands.signature
-    spec = Sm90Spec.of(demands.arch, types, config)
+    spec = (ScaledSpec if types.sum_scales else Sm90Spec).of(demands.arch, types, config)
     if config.weight_stationary:
         raise ValueError(f"weight_stationary=True needs a Blackwell GPU, not {spec.arch}")
     if config.acc_dtype != types.sum_dtype:

@@ -81,3 +81,6 @@ class ScaledSpec(Sm90Spec):
     @property
     def _products(self) -> int:
         return self.stage_steps * sum(map(self._tables.extra_columns, self.step_pieces))
+
+
+Sm90Spec.scaled_kind = ScaledSpec

@@ -56,14 +56,12 @@ class Sm90Spec(KernelSpec):
 
     entry = "bwkernels.gemm.sm90.kernel"
     decoding_work: ClassVar[dict[Element, float]] = {INT4: 0.6, E2M1: 0.85}
+    scaled_kind: ClassVar[type["Sm90Spec"]]  # `ScaledSpec`, whose module sets this.
 
     def __new__(cls, arch: str = "", signature: Any = None, *rest: Any, **more: Any) -> "Sm90Spec":
         """Make a `ScaledSpec` instead if the sums are scaled, so that this class serves all."""
-        if cls is Sm90Spec and signature is not None and signature.sum_scales:
-            from bwkernels.gemm.sm90.scaled_spec import ScaledSpec  # It imports this module.
-
-            return object.__new__(ScaledSpec)
-        return object.__new__(cls)
+        is_scaled = cls is Sm90Spec and signature is not None and signature.sum_scales
+        return object.__new__(cls.scaled_kind if is_scaled else cls)
 
     @property
     def groups_per_tile(self) -> int:
