@@ -68,13 +68,14 @@ def quantized_parts(format, counts=(128, 256, 128), k=384, **options):
     return parts, torch.cat(factors)
 
 
-def check_quantized(target, a, parts, factors, **fields):
-    weights = [part.to(target.device).t() for part in parts]
+def check_quantized(target, a, parts, factors, weights=None, **fields):
+    """`a` and the `parts` are on the CPU. `weights` are the parts as the call is to get them."""
+    weights = weights or [part.to(target.device).t() for part in parts]
     out = target.poisoned(a.shape[0], len(factors), dtype=torch.float32)
     given = {"b_rest": tuple(weights[1:]), "out": out, "config": GemmConfig(**fields)}
     api.gemm(a.to(target.device), weights[0], **given)
     values = a if isinstance(a, torch.Tensor) else a.dequantize()
-    expected = exact_product(values, torch.cat([part.cpu().dequantize() for part in parts]).t())
+    expected = exact_product(values, torch.cat([part.dequantize() for part in parts]).t())
     target.check_close(out / factors.to(out.device), (expected / factors).float(), rtol=0, atol=1)
 
 
@@ -122,17 +123,13 @@ def test_each_part_keeps_the_scales_that_the_mma_applies(target, format):
 
 @pytest.mark.parametrize("target", [HOPPER], indirect=True)
 def test_a_quantized_part_at_an_odd_address_is_copied(target):
-    parts, factors = quantized_parts("int4")
-    parts[1] = parts[1].to(target.device)
-    shifted = [x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x) for x in parts[1].stored[:2]]
-    parts[1].stored = parts[1].stored._replace(data=shifted[0], scales=shifted[1])
-    a, (b, *rest) = target.put(integers(11, 384)), (x.to(target.device).t() for x in parts)
-    copies = api.explain(a, b, b_rest=tuple(rest)).copies
-    assert target.precompiling or sorted(x.split()[0] for x in copies) == [
-        "b_rest[0]",
-        "b_rest[0].scales",
-    ]
-    check_quantized(target, a, parts, factors, **_NARROW[HOPPER])
+    a, (parts, factors) = integers(11, 384), quantized_parts("int4")
+    b, *rest = weights = [part.to(target.device).t() for part in parts]
+    data, scales = (x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x) for x in rest[0].stored[:2])
+    rest[0].stored = rest[0].stored._replace(data=data, scales=scales)
+    copied = {x.split()[0] for x in api.explain(target.put(a), b, b_rest=tuple(rest)).copies}
+    assert target.precompiling or copied == {"b_rest[0]", "b_rest[0].scales"}
+    check_quantized(target, a, parts, factors, weights, **_NARROW[HOPPER])
 
 
 def weight(format="int4", n=128, k=128, **options):
