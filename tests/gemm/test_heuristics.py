@@ -9,6 +9,8 @@ import torch
 
 import bwkernels
 from bwkernels import GemmConfig
+from bwkernels.gemm.choose import heuristics
+from bwkernels.gemm.choose.cost import power
 from bwkernels.gemm.choose.heuristics import choose, default_configs
 from bwkernels.gemm.choose.table import table_for
 from bwkernels.gemm.spec.demands import Demands
@@ -63,7 +65,7 @@ def test_demands_hold_for_every_shape(arch):
 def test_batch_invariant_sums_k_in_the_same_steps_for_every_m(arch, dtype, split_k):
     w, steps = torch.empty(2048, 4096 + 320, dtype=dtype, device="meta"), set()
     options = {"batch_invariant": True, "config": GemmConfig(split_k=split_k)}
-    for m in (2**power for power in range(15)):
+    for m in (2**i for i in range(15)):
         spec = bwkernels.explain(w.new_empty(m, w.shape[1]), w.t(), arch, **options)._spec
         steps.add((spec.mma_k, spec.split_k, spec.tile[2] if spec.split_k > 1 else None))
     assert len(steps) == 1
@@ -154,6 +156,20 @@ def test_beside_two_matrices_one_band_takes_an_operand_that_stays_in_l2(arch, sw
         return explain(arch, m, n, k, config=config, **options).config.swizzle
 
     assert band(1024, **fused) == 6144 // 256 > max(band(8192, **fused), band(1024))
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [((4096, 1536, 14336), True), ((1024, 7168, 14336), False), ((8192, 3072, 4096), False)],
+)
+def test_near_the_power_limit_only_the_largest_tile_changes_a_choice(monkeypatch, shape, changes):
+    def tile():
+        ranking = heuristics.ranked(*explain(HOPPER, *shape)._question)
+        return ranking.choice(ranking.in_order()[0], GemmConfig()).spec.tile
+
+    near = tile()
+    monkeypatch.setattr(power, "is_near_limit", lambda problem: False)
+    assert tile() != (256, 192, 64) and near == ((256, 192, 64) if changes else tile())
 
 
 def test_run_time_fields_share_one_table():

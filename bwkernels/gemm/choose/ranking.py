@@ -111,10 +111,13 @@ class Ranker:
         block, too_wide = self._fillings.get(sides) or self._filled(*sides)
         parts, load, order = self.workload(problem, by_gpc)
         is_at_limit = self._slowdowns is not None and power.is_at_limit(problem)
-        ends = self._ends_at_limit if is_at_limit else self._ends
+        is_near_limit = self._slowdowns is not None and power.is_near_limit(problem)
+        ends = self._ends_at_limit if is_at_limit or is_near_limit else self._ends
         times = model.microseconds(self._figures, self._costs, load, order, block, ends)
         if is_at_limit:
             times *= self._slowdowns
+        elif is_near_limit:
+            times = self._near_limit(times)
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE.item():
             usual, margin = times[0], self._margin * np.sign(load.changes)  # Of several waves.
             usual += margin * (np.maximum(usual, _FIXED_SCHEDULE_FREE) - _FIXED_SCHEDULE_FREE)
@@ -123,6 +126,13 @@ class Ranker:
         if self._only_by_gpc:
             times[Launch.FOR_L2] = np.inf
         return Ranking(self, problem, parts, times)
+
+    def _near_limit(self, times: Column) -> Column:
+        """Count the power only if that makes a tile win which borrows its staging buffers."""
+        counted, borrows = times * self._slowdowns, self.table.borrows_staging
+        return (
+            counted if borrows[counted.argmin() % len(borrows)] else times + _LATE_RESORT * borrows
+        )
 
 
 class Ranking(NamedTuple):

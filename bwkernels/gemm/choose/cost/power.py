@@ -11,7 +11,7 @@ from bwkernels.gemm.choose.cost.kernel import Traits
 from bwkernels.gemm.choose.table import Column, Extents
 
 _LEAST_WORK = 2**37  # Multiplications. They take an H100 some 0.4 ms.
-_LONG_K = 8192  # From here up half as many will do, since a large tile's stores then hardly count.
+_LONG_K = 8192  # From here up, a large tile's stores hardly count.
 _LEAST_SIZE = 1024  # With a shorter side, memory may be the limit.
 _MMA_ROWS = 64
 # These three were fitted to long turns of large tiles on an H100, with 16-bit operands.
@@ -21,8 +21,13 @@ _SPLIT_LINES = 1.025  # A factor for a tile that starts inside a line of L2.
 
 def is_at_limit(problem: Extents) -> bool:
     m, n, k = problem[:3]
-    least = _LEAST_WORK // 2 if k >= _LONG_K else _LEAST_WORK
-    return m * n * k >= least and min(m, n, k) >= _LEAST_SIZE
+    return m * n * k >= _LEAST_WORK and min(m, n, k) >= _LEAST_SIZE
+
+
+def is_near_limit(problem: Extents) -> bool:
+    """Whether the largest tile pays if it would win at the limit, although no other change does."""
+    m, n, k = problem[:3]
+    return k >= _LONG_K and 2 * m * n * k >= _LEAST_WORK and min(m, n) >= _LEAST_SIZE
 
 
 def slowdowns(traits: Traits) -> Column:
