@@ -39,6 +39,7 @@ __all__ = [
     "ptx",
     "select",
     "target_arch",
+    "wide",
 ]
 
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
@@ -180,6 +181,11 @@ def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
 def ceil_div(value: Int32, divisor: Any) -> Int32:
     """For a positive value."""
     return divide(value - 1, divisor)[0] + 1
+
+
+def wide(index: Int32) -> Int64:
+    """An index in 64 bits. It is not negative, so no instruction is spent on its sign."""
+    return Int64(Uint32(index))
 
 
 def bit_length(value: Int32) -> Int32:

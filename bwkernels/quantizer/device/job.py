@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from bwkernels.dsl import divide, select
+from bwkernels.dsl import wide as wide  # It was released here.
 from bwkernels.quantizer.spec import CHUNK, SPAN, SPAN_THREADS, QuantizeSpec, Words
 from bwkernels.schedulers.divisor import Divisor
 
@@ -20,11 +21,6 @@ def thread() -> Int32:
 def own_span() -> Int32:
     """Which of its CTA's spans this thread shares."""
     return divide(thread(), SPAN_THREADS)[0]
-
-
-def wide(index: Int32) -> Int64:
-    """An index in 64 bits. It is not negative, so no instruction is spent on its sign."""
-    return Int64(Uint32(index))
 
 
 def cta() -> Int32:

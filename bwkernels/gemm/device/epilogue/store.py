@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 
 from bwkernels import sync
-from bwkernels.dsl import Registers, divide, jit, ptx, select
+from bwkernels.dsl import Registers, divide, jit, ptx, select, wide
 from bwkernels.gemm.device.arguments import Tensor
 from bwkernels.gemm.device.epilogue.buffers import memory_order, packed, put, swizzled
 from bwkernels.gemm.device.epilogue.maps import PieceMaps
@@ -41,7 +41,8 @@ class Strided:
         return cls(tensor.address, *(stride * itemsize for stride in (m, n, inner, outer)))
 
     def address(self, work: Work, row: Int32, column: Int32) -> Int64:
-        batch = self.inner_stride * work.inner_batch + self.outer_stride * work.outer_batch
+        inner, outer = wide(work.inner_batch), wide(work.outer_batch)
+        batch = self.inner_stride * inner + self.outer_stride * outer
         return self.base + batch + self.m_stride * row + self.n_stride * column
 
 
