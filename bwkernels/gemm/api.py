@@ -99,8 +99,7 @@ def _key(request: Request, tensors: dict[str, torch.Tensor]) -> Hashable:
     numbers = type(alpha), type(beta), alpha == 1, beta == 0
     key: Hashable = tuple(tensors), tensors["b"].shape, options, types, numbers
     if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
-        key = key, _format_of(a), _format_of(b), _format_of(request.b_up)
-        key = (key, *map(_format_of, request.b_rest)) if request.b_rest else key
+        key = key, *map(_format_of, (a, b, request.b_up, *request.b_rest))
     if request.extras:
         key = key, *map(type, request.extras)
     if request.out is not None or request.more_outs:

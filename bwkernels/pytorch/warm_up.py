@@ -214,9 +214,7 @@ def _weight_to_join(layer: StandIn) -> Operand | None:
     """A meta weight like that of a single layer, if it could be a part of a stack."""
     weight: Any = None
     if layer.function is linear:
-        weight = _leaf(
-            cast(Any, layer.shapes[0]), cast(Any, layer.strides[0]), layer.dtype
-        ).detach()
+        weight = _leaf(cast(Any, layer.shapes[0]), cast(Any, layer.strides[0]), layer.dtype)
     elif isinstance(layer.function, Product):
         # Each such layer rounds a float32 input by itself, and so has one of its own.
         has_own_input = layer.dtype == torch.float32 and layer.function.activations is None

@@ -57,14 +57,12 @@ def test_a_repeated_call_follows_other_parts_and_copies_a_misaligned_one(target)
         target.check_equal(found, exact_product(a, torch.cat(parts, 1)))
 
 
-def quantized_parts(format, counts=(128, 256, 128), k=384, **options):
+def quantized_parts(format, counts=(128, 256, 128), k=384):
     """Weights whose magnitude changes from row to row and from part to part, and those factors."""
     factors = [
         2.0 ** (torch.arange(n) % 3 + torch.arange(n) // 128 + 4 * i) for i, n in enumerate(counts)
     ]
-    parts = [
-        quantize(integers(len(x), k) * x[:, None].to(BF16), format, **options) for x in factors
-    ]
+    parts = [quantize(integers(len(x), k) * x[:, None].to(BF16), format) for x in factors]
     return parts, torch.cat(factors)
 
 

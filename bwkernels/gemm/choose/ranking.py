@@ -57,8 +57,7 @@ class Ranker:
     ) -> None:
         """`gpc_order` is what the caller demands, and None leaves it open."""
         self.table, self.device, self._figures = table, device, figures
-        promotions = table.traits.promotions + table.uncalibrated_promotions
-        self._costs = priced(table.traits._replace(promotions=promotions), figures)
+        self._costs = priced(table.traits, figures, table.uncalibrated_promotions)
         self._room = gpcs.room_for(table, device, max_sms)
         # Unasked, order by GPC only small clusters whose tiles follow from their indices.
         foreseeable = ~table.dynamic & ~table.stream_k & (table.traits.is_mixed == 0)

@@ -208,3 +208,17 @@ def _padded_length(lines: Matrix) -> int:
     """Give a line's length in the copy. Long lines start on L2's, where TMA reads fastest."""
     size = lines.dtype.itemsize
     return round_up(lines.shape[-1], (128 if lines.shape[-1] * size > 1024 else 16) // size)
+
+
+@dataclass(frozen=True)
+class Realign:
+    """Copies a tensor to new memory, whose address is aligned, and keeps its strides."""
+
+    alignment: int  # The bytes that its own address is no multiple of.
+
+    @property
+    def reason(self) -> str:
+        return f"its address is no multiple of {self.alignment} bytes"
+
+    def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())

@@ -36,7 +36,7 @@ from bwkernels.quant.tensor import QuantizedTensor
 from bwkernels.runtime.targets import Target
 
 _NOTHING = Matrix((1, 1), (0, 0), torch.uint8)
-_SPREAD_ALIGNMENT = 32  # What TMA needs to spread fp6 or fp4 to one element in a byte.
+SPREAD_ALIGNMENT = 32  # What TMA needs to spread fp6 or fp4 to one element in a byte.
 
 
 @dataclass(frozen=True)
@@ -218,11 +218,11 @@ def _packed_misfit(data: torch.Tensor, width: int, depth: int) -> str | None:
     if data.shape[-1] * 8 < depth * width:
         return f"its type needs K padded to {depth}"
     matrix = Matrix.of(data if data.dim() > 1 else data[None])
-    step = math.lcm(_SPREAD_ALIGNMENT, width)  # A stride must be whole elements, too.
+    step = math.lcm(SPREAD_ALIGNMENT, width)  # A stride must be whole elements, too.
     if matrix.strides[-1] != 1 or (matrix.shape[-2] > 1 and matrix.strides[-2] == 0):
         return "its bytes do not lie in separate, contiguous rows"
-    if address(data) % _SPREAD_ALIGNMENT:
-        return f"its address is no multiple of {_SPREAD_ALIGNMENT} bytes"
+    if address(data) % SPREAD_ALIGNMENT:
+        return f"its address is no multiple of {SPREAD_ALIGNMENT} bytes"
     if any(stride % step for stride in matrix.strides[:-1]):
         return f"a stride of it is no multiple of {step} bytes"
     return None

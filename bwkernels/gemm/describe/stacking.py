@@ -6,24 +6,22 @@ always joined along N, and each keeps its own scales.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bwkernels.gemm.describe.copies import Matrix, Transfer, address, misalignment
+from bwkernels.gemm.describe.copies import Matrix, Realign, Transfer, address, misalignment
 from bwkernels.gemm.describe.operands import HALVES, Operand, data_of
+from bwkernels.gemm.describe.placement import SPREAD_ALIGNMENT
 from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.spec.layout import TMA_CHUNK
 from bwkernels.gemm.spec.stack import PART_LINES, part_name
 from bwkernels.quant.stored import Stored, scale_shape
 from bwkernels.quant.tensor import QuantizedTensor, assemble
-from bwkernels.runtime.targets import Target
 
 FEW_ROWS = 64  # Joining along N is for decoding, so its default kernels are those for so many rows.
 _QUANTIZED_K = 128  # No format pads a multiple of this.
-_QUANTIZED_ALIGNMENT = 32  # In bytes. TMA needs it for fp4 and fp6.
 
 
 def joined_dim(part: Operand) -> int:
@@ -102,21 +100,10 @@ def _with_rows(like: QuantizedTensor, rows: int) -> QuantizedTensor:
 
 
 def copies_of(request: Request) -> dict[str, Transfer]:
-    step = TMA_CHUNK if isinstance(request.b, Tensor) else _QUANTIZED_ALIGNMENT
+    step = TMA_CHUNK if isinstance(request.b, Tensor) else SPREAD_ALIGNMENT
     parts = enumerate(map(data_of, _parts(request)))
-    reason = f"its address is no multiple of {step} bytes"
-    return {part_name(i): _Realign(reason) for i, part in parts if address(part) % step}
+    return {part_name(i): Realign(step) for i, part in parts if address(part) % step}
 
 
 def _parts(request: Request) -> tuple[Any, ...]:
     return (request.b, *request.b_rest) if request.b_rest else ()
-
-
-@dataclass(frozen=True)
-class _Realign:
-    """Copies a part, and keeps its strides like those of the others."""
-
-    reason: str
-
-    def __call__(self, tensor: Tensor, target: Target) -> Tensor:
-        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())

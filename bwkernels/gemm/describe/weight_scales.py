@@ -1,26 +1,13 @@
 """Describes the scales of a weight that is decoded on chip."""
 
-from dataclasses import dataclass
-
 import torch
 
-from bwkernels.gemm.describe.copies import Matrix, Transfer, address
+from bwkernels.gemm.describe.copies import Matrix, Realign, Transfer, address
 from bwkernels.gemm.spec.weight_scales import BAND_ROWS, WeightScale
 from bwkernels.quant import storage
 from bwkernels.quant.formats import WHOLE_ROW
 from bwkernels.quant.stored import row_count
 from bwkernels.quant.tensor import QuantizedTensor
-from bwkernels.runtime.targets import Target
-
-
-@dataclass(frozen=True)
-class _Realign:
-    """Copies dense scales to new memory, whose address suits the kernel's copies."""
-
-    reason: str
-
-    def __call__(self, tensor: torch.Tensor, target: Target) -> torch.Tensor:
-        return tensor.clone()
 
 
 def weight_scale_of(weight: QuantizedTensor) -> WeightScale:
@@ -54,4 +41,4 @@ def realignment(weight: QuantizedTensor) -> Transfer | None:
     size = weight_scale_of(weight).record_bytes
     if address(weight.stored.scales) % size == 0:
         return None
-    return _Realign(f"its address is no multiple of {size} bytes")
+    return Realign(size)

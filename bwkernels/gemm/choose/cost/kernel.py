@@ -134,8 +134,9 @@ def traits_of(spec: KernelSpec, width: int) -> Traits:
     )
 
 
-def priced(traits: Traits, figures: Figures) -> Costs:
-    """Turn counts into times."""
+def priced(traits: Traits, figures: Figures, uncalibrated_promotions: Any = 0) -> Costs:
+    """Turn counts into times. A fit of the constants leaves the last argument out."""
+    traits = traits._replace(promotions=traits.promotions + uncalibrated_promotions)
     b_extra = _split_bytes(traits.b_split_lines, traits.b_split_sectors, figures)
     delivered = np.array([traits.a_bytes, traits.b_bytes + b_extra])
     requested = delivered / np.array([traits.a_loaders, traits.b_loaders])
@@ -161,9 +162,7 @@ def priced(traits: Traits, figures: Figures) -> Costs:
 
 def costs_of(spec: KernelSpec, width: int) -> Costs:
     """The costs of one kernel at one width, by the shipped constants."""
-    traits = traits_of(spec, width)
-    promotions = traits.promotions + spec.uncalibrated_promotions
-    return priced(traits._replace(promotions=promotions), figures_of(spec.arch))
+    return priced(traits_of(spec, width), figures_of(spec.arch), spec.uncalibrated_promotions)
 
 
 def norm(order: float, *limits: Any) -> Any:

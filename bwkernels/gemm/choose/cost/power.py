@@ -26,8 +26,7 @@ def is_at_limit(problem: Extents) -> bool:
 
 def is_near_limit(problem: Extents) -> bool:
     """Whether the largest tile pays if it would win at the limit, although no other change does."""
-    m, n, k = problem[:3]
-    return k >= _LONG_K and 2 * m * n * k >= _LEAST_WORK and min(m, n) >= _LEAST_SIZE
+    return problem.k >= _LONG_K and is_at_limit(problem._replace(k=2 * problem.k))
 
 
 def slowdowns(traits: Traits) -> Column:
