@@ -90,6 +90,7 @@ _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "prefetch": (_count_from_zero, "N,..."),
     "trim": (_count_from_zero, "N,..."),
     "max_trim": (_count_from_zero, "N,..."),
+    "taper": (_count_from_zero, "N,..."),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 # These fields are run-time values of a kernel, so changing them compiles nothing.
-RUN_TIME_FIELDS = ("swizzle", "raster", "prefetch", "gpc_order", "trim")
+RUN_TIME_FIELDS = ("swizzle", "raster", "prefetch", "gpc_order", "trim", "taper")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +39,14 @@ class GemmConfig:
     trim: int | None = None
     max_trim: int | None = None
     mixed_clusters: bool | None = None
+    taper: int | None = None
 
     def __post_init__(self) -> None:
         for name, parts in (("tile", ("m", "n", "k")), ("cluster", ("m", "n"))):
             object.__setattr__(self, name, _shape(name, getattr(self, name), parts))
         for name in ("stages", "swizzle", "split_k"):
             check_count(name, getattr(self, name))
-        for name in ("prefetch", "trim", "max_trim"):
+        for name in ("prefetch", "trim", "max_trim", "taper"):
             check_count(name, getattr(self, name), least=0)
         for name in (
             "weight_stationary",

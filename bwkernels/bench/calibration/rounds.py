@@ -78,7 +78,9 @@ def contenders(problem: Problem, card: Device, request: Request, count: int) -> 
 
     They include the best that has mixed clusters and the best that has not, however they rank.
     """
-    ranking = heuristics.ranked(problem, card, request)
+    # The model needs no constant for tapering, and a trial has no word for it.
+    untapered = dataclasses.replace(request.config or GemmConfig(), taper=0)
+    ranking = heuristics.ranked(problem, card, request._replace(config=untapered))
     times, kernels = ranking.microseconds.ravel(), ranking.ranker.table.kernels
     is_mixed = ranking.ranker.table.traits.is_mixed
     indices, scores, kinds = ranking.in_order(), {}, set()

@@ -128,7 +128,7 @@ def _settled(config: GemmConfig, demands: Demands) -> GemmConfig:
         fast_accum=False,
         pingpong=False,
         stream_k=False,
-        max_trim=config.trim or 0,
+        max_trim=(config.trim or 0) + (config.taper or 0),
     )
     return dataclasses.replace(overlaid(plain, config), **dict.fromkeys(RUN_TIME_FIELDS))
 

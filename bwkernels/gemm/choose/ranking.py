@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bwkernels.gemm.choose import gpcs
+from bwkernels.gemm.choose import gpcs, tapering
 from bwkernels.gemm.choose.cost import model, power
 from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import priced
@@ -14,7 +14,7 @@ from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
 from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
-from bwkernels.gemm.config import GemmConfig
+from bwkernels.gemm.config import RUN_TIME_FIELDS, GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
 
@@ -69,6 +69,8 @@ class Ranker:
             most_tiles = np.full_like(most_tiles, np.inf if gpc_order else 0)
         self._sharing, self._only_by_gpc = Sharing(table, device, most_tiles), bool(gpc_order)
         self._largest_by_gpc = float((most_tiles * table.cluster_area).max())
+        waves = self._room.resident * table.cluster_area
+        self._least_tapered = float(waves.min(where=table.taper > 0, initial=np.inf))
         self._ends = self._ends_at_limit = model.ends_of(figures, self._costs, CHAINED)
         # Power was timed only beside the tiles that borrow their staging buffers. Those gain
         # nothing short of its limit, so there their launch is priced out of the choice.
@@ -87,6 +89,18 @@ class Ranker:
         """The most clusters of a row's kernel that may run at once."""
         return int(self._room.resident.item(row))
 
+    def may_taper(self, problem: Extents) -> bool:
+        """It takes several waves to gain. In a batch, wide and narrow tiles would take turns."""
+        is_large = problem.m * problem.n > self._least_tapered
+        return is_large and problem.batch_count == 1
+
+    def saves_by_tapering(self, problem: Extents, parts: Partition, row: int) -> bool:
+        resident = self._room.resident
+        return (
+            self.may_taper(problem)
+            and tapering.saved_waves(self.table, problem, parts, resident).item(row) > 0
+        )
+
     def _filled(self, m: int, n: int) -> _Filling:
         real_rows = self.table.real_rows(m, n)
         is_too_wide = real_rows[1] <= self.table.narrower_share
@@ -102,6 +116,9 @@ class Ranker:
         parts = partition(table, problem, room)
         run = gpcs.clusters_in_one(room, parts.clusters)
         load = model.load_of(table, problem, parts, self.device, room, run)
+        if self.may_taper(problem):
+            saved = tapering.saved_waves(table, problem, parts, room.resident)
+            load = load._replace(blocks=load.blocks - saved * parts.k_blocks)
         return parts, load, self._sharing.order(parts, run, by_gpc)
 
     def rank(self, problem: Extents) -> "Ranking":
@@ -157,6 +174,7 @@ class Ranking(NamedTuple):
         launch, row = divmod(index, len(table.kernels))
         by_gpc = launch != Launch.FOR_L2
         (spec, config), parts = table.kernels[row], self.parts.row(row)
+        parts, taper = self._tapered(row, parts, is_demanded=bool(fixed.taper))
         if spec.signature.cuts_result:  # The bands run along the dimension that is not ragged.
             across = spec.along_ragged("n", "m")
             raster, swizzle = for_l2(table, row, self.problem, parts, across)
@@ -167,20 +185,28 @@ class Ranking(NamedTuple):
             # Memory delivers an epilogue's matrices best in whole rows. For other products, so wide
             # a band was timed to cost more power than it saves time.
             kept = model.kept_bytes(self.ranker.device) * (len(spec.streamed_inputs) > 1)
-            raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster, kept)
+            # Bands along M put all wide tiles first, so that few waves have both widths.
+            wanted = fixed.raster or ("m" if taper else None)
+            raster, swizzle = for_l2(table, row, self.problem, parts, wanted, kept)
         prefetch = _prefetch(spec, parts, launch) if fixed.prefetch is None else fixed.prefetch
         trim = spec.tile[1] - parts.width
-        run_time = fixed.swizzle or swizzle, raster, prefetch, by_gpc, trim
+        run_time = fixed.swizzle or swizzle, raster, prefetch, by_gpc, trim, taper
         return Choice(spec, _completed(config, *run_time), parts)
+
+    def _tapered(self, row: int, parts: Partition, *, is_demanded: bool) -> tuple[Partition, int]:
+        """The row's partition as it is launched, and the columns that its narrow tiles lack."""
+        ranker, problem = self.ranker, self.problem
+        spec, taper = ranker.table.kernels[row].spec, int(ranker.table.taper.item(row))
+        if taper and (is_demanded or ranker.saves_by_tapering(problem, self.parts, row)):
+            n = problem.m if spec.swap_ab else problem.n
+            if found := tapering.tapered(parts, n, spec.cluster[1], taper, ranker.resident(row)):
+                return found, taper
+        return parts, 0
 
 
 @functools.lru_cache(maxsize=4096)  # A config checks all its fields, which takes a while.
-def _completed(
-    config: GemmConfig, swizzle: int, raster: str, prefetch: int, gpc_order: bool, trim: int
-) -> GemmConfig:
-    return dataclasses.replace(
-        config, swizzle=swizzle, raster=raster, prefetch=prefetch, gpc_order=gpc_order, trim=trim
-    )
+def _completed(config: GemmConfig, *run_time: Any) -> GemmConfig:
+    return dataclasses.replace(config, **dict(zip(RUN_TIME_FIELDS, run_time, strict=True)))
 
 
 def _prefetch(spec: KernelSpec, parts: Partition, launch: int) -> int:

@@ -55,7 +55,9 @@ class Extents(NamedTuple):
 class Table:
     """A column that holds a pair, such as `cluster_tile`, has the MMA's M side first."""
 
-    def __init__(self, widths: Sequence[tuple[Kernel, Sequence[int]]]) -> None:
+    def __init__(
+        self, widths: Sequence[tuple[Kernel, Sequence[int]]], taper: int | None = 0
+    ) -> None:
         """Each kernel comes with its widths, the widest first. All are for the same types."""
         rows = [(kernel, width) for kernel, each in widths for width in each]
         counts = [len(each) for _, each in widths]
@@ -79,6 +81,8 @@ class Table:
         self.dynamic = column(lambda spec: spec.dynamic)
         self.stream_k = column(lambda spec: spec.stream_k)
         self.has_stream_k = bool(self.stream_k.any())
+        self.taper = columns(lambda spec, width: spec.taper(width, taper))
+        self.taper_share = self.taper / self.width
         self.borrows_staging = column(lambda spec: spec.borrows_staging)
         self.uncalibrated_promotions = column(lambda spec: spec.uncalibrated_promotions)
         self.swap_ab = column(lambda spec: spec.swap_ab)
@@ -119,8 +123,8 @@ class Table:
 
 
 def table_for(demands: Demands) -> Table:
-    """The table for a call. Of the run-time fields, only `trim` has a say in it."""
-    open_fields: dict[str, Any] = {name: None for name in RUN_TIME_FIELDS if name != "trim"}
+    """The table for a call. Of the run-time fields, only the widths have a say in it."""
+    open_fields: dict[str, Any] = {x: None for x in RUN_TIME_FIELDS if x not in ("trim", "taper")}
     return _table(demands._replace(fixed=dataclasses.replace(demands.fixed, **open_fields)))
 
 
@@ -133,7 +137,9 @@ def _table(demands: Demands) -> Table:
             return spec.widths
         return [min(width for width in spec.widths if width >= spec.tile[1] - fixed.trim)]
 
-    # To the kernels, a trim is only the default of `max_trim`.
+    # To the kernels, these two are only the default of `max_trim`.
     if fixed.max_trim is not None:
-        demands = demands._replace(fixed=dataclasses.replace(fixed, trim=None))
-    return Table([(kernel, widths(kernel.spec)) for kernel in kernels_for(demands)])
+        demands = demands._replace(fixed=dataclasses.replace(fixed, trim=None, taper=None))
+    # Whoever fixes the width means it for all tiles.
+    taper = 0 if fixed.taper is None and fixed.trim is not None else fixed.taper
+    return Table([(kernel, widths(kernel.spec)) for kernel in kernels_for(demands)], taper)

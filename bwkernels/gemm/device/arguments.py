@@ -25,7 +25,7 @@ class Arguments:
     scratch: Scratch
     tensors: dict[str, Tensor]
     sizes: Any  # `Sizes`, with an Int64 in each field.
-    result_sizes: Any  # The same, but that m, n and width are the result's: gating halves some.
+    result_sizes: Any  # The same, but that lengths are the result's: gating halves some.
     stack_lines: tuple[Int64, ...] = ()  # Of each part, if the weight is a stack.
 
     @classmethod
@@ -47,6 +47,7 @@ class Arguments:
         if not (gated := spec.signature.gated):
             lines = tuple(word() for _ in range(spec.signature.stacked))
             return cls(numbers, scratch, tensors, sizes, sizes, lines)
-        halved = {gated: word(), "width": spec.halved_place(0, sizes.width)[1]}
+        halved = {x: spec.halved_place(0, getattr(sizes, x))[1] for x in ("width", "taper")}
+        halved[gated] = word()
         tensors = {name: x._replace(address=x.address + word()) for name, x in tensors.items()}
         return cls(numbers, scratch, tensors, sizes, sizes._replace(**halved))

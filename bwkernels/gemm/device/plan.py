@@ -26,6 +26,7 @@ from bwkernels.gemm.device.load.stacked import StackedWeight
 from bwkernels.gemm.device.load.sum_scales import SumScales
 from bwkernels.gemm.device.load.weight_scales import RecordStages, WeightScales, as_loaded
 from bwkernels.gemm.device.sum_scales import ScaleRing
+from bwkernels.gemm.device.taper import last_row_of_b
 from bwkernels.gemm.device.work import Grid, Place
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.gemm.spec.layout import SWIZZLE_PERIOD, Allotment, TileLayout
@@ -59,7 +60,7 @@ class Plan:
         sizes, tensors = arguments.sizes, arguments.tensors
         a, b = spec.operand_names
         a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_streams)
-        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams)
+        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams, last_row_of_b(spec, sizes))
 
         def operand(layout: TileLayout, name: str, side: Side, tile_rows: Int32) -> Any:
             own = as_loaded(spec, layout, arguments)

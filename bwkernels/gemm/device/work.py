@@ -15,6 +15,7 @@ from bwkernels.dsl import ceil_div, divide, select
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.groups import Groups
 from bwkernels.gemm.device.stream_k import StreamK
+from bwkernels.gemm.device.taper import Taper, narrowed
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.schedulers import Swizzle
 from bwkernels.schedulers.divisor import Divisor
@@ -171,6 +172,7 @@ class Grid:
     units: Int32
     stream_k: StreamK | None
     groups: Groups | None
+    taper: Taper | None = None
 
     @classmethod
     def build(cls, spec: KernelSpec, arguments: Arguments) -> "Grid":
@@ -186,11 +188,15 @@ class Grid:
             Int32(sizes.units),
             StreamK.build(sizes) if spec.stream_k else None,
             Groups.build(spec, arguments, counts) if spec.signature.ragged else None,
+            Taper.build(spec, sizes),
         )
 
     def on_device(self) -> "Grid":
         """Give each warp the registers that `work` needs. Call this before the warps part."""
         return self if self.groups is None else replace(self, groups=self.groups.opened())
+
+    def width_of(self, work: Work) -> Int32:
+        return narrowed(self.width, self.taper, work.column)
 
     def has_sums(self, work: Work) -> Boolean | bool:
         """Whether a tile needs MMAs, as all do but those in the tail of a grouped result."""
@@ -229,7 +235,9 @@ class Grid:
     def corner(self, m: Int32, n: Int32, place: Place) -> tuple[Int32, Int32]:
         """This CTA's first row and column, in the cluster's tile at (m, n)."""
         along_m, along_n = place.spec.cluster
-        return (m * along_m + place.m) * place.spec.cta_rows, (n * along_n + place.n) * self.width
+        row, tile = (m * along_m + place.m) * place.spec.cta_rows, n * along_n + place.n
+        column = tile * self.width
+        return row, column if self.taper is None else column - self.taper.before(tile)
 
     def _in_group(self, groups: Groups, index: Int32, place: Place) -> Work:
         spec, blocks = place.spec, self.k_blocks
@@ -254,5 +262,6 @@ class Grid:
 
 def tile_counts(spec: KernelSpec, sizes: Any) -> tuple[Int32, Int32]:
     """Those of whole clusters, along M and along N."""
-    height, width = spec.cluster_tile(Int32(sizes.width))
-    return divide(sizes.m + height - 1, height)[0], divide(sizes.n + width - 1, width)[0]
+    height, width = spec.cluster_tile(Int32(sizes.width - sizes.taper))
+    columns = sizes.n - sizes.wide_tiles * sizes.taper  # As if all tiles were narrow.
+    return divide(sizes.m + height - 1, height)[0], divide(columns + width - 1, width)[0]

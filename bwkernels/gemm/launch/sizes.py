@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from bwkernels.gemm.choose import gpcs
+from bwkernels.gemm.choose import gpcs, tapering
 from bwkernels.gemm.choose.heuristics import Choice
 from bwkernels.gemm.describe.problem import Problem
 from bwkernels.gemm.spec.arguments import Sizes, Strides
@@ -62,7 +62,17 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         stream_blocks=stream_blocks,
         stream_share=parts.share,
         **problem.groups._asdict(),
+        taper=config.taper or 0,
+        wide_tiles=_wide_tiles(choice, problem.n),
     )
+
+
+def _wide_tiles(choice: Choice, n: int) -> int:
+    spec, config, parts = choice
+    if not config.taper:
+        return 0
+    along_n = spec.cluster[1]
+    return along_n * tapering.wide_columns(n, parts.tiles_n, parts.width, along_n, config.taper)
 
 
 @functools.lru_cache(maxsize=1024)  # They take a tenth of the time of preparing a call.

@@ -137,7 +137,8 @@ class Emptying:
             ring = dataclasses.replace(ring, full=own.full, empty=own.empty, stages=1)
         turns = Turns.starting_at(spec, tmem + part_of_warp(spec, warp)[0])
         if spec.max_trim:
-            _clear_trimmed_columns(spec, turns.first, width)
+            starts = [turns.first + i * spec.accumulator_pitch for i in range(spec.accumulators)]
+            _clear_columns(starts, width, spec.tile[1])
         return cls(place, ring.consumer(), turns, width)
 
     @contextmanager
@@ -159,12 +160,12 @@ class Emptying:
 
 
 @jit
-def _clear_trimmed_columns(spec: Constexpr[Sm100Spec], address: Int32, width: Int32) -> None:
-    """Give the columns that no MMA will write a value, so that pieces can be read whole."""
+def _clear_columns(accumulators: list[Int32], begin: Int32, end: Int32 | int) -> None:
+    """Give columns that no MMA writes a value, so that pieces can be read whole."""
     store = f"tcgen05.st.sync.aligned.32x32b.x8.b32 [$0], {registers(1, 8)};"
-    for column in cutlass.range(width, spec.tile[1], 8, unroll=1):
-        for number in cutlass.range_constexpr(spec.accumulators):
-            ptx(store, address + number * spec.accumulator_pitch + column, *[0] * 8)
+    for column in cutlass.range(begin, end, 8, unroll=1):
+        for number in cutlass.range_constexpr(len(accumulators)):
+            ptx(store, accumulators[number] + column, *[0] * 8)
     sync.tmem_wait_store()
 
 
@@ -176,6 +177,10 @@ class Accumulator:
     address: Int32
     width: Int32  # Of the tile.
     saved: tuple[list[Any], ...] = ()  # The values of `spec.overlapped_pieces`, if read already.
+
+    def clear_from(self, column: Int32) -> None:
+        """Clear what a tapered tile lacks. Any earlier, that could meet a wide tile's MMAs."""
+        _clear_columns([self.address], column, self.width)
 
     def with_overlap_saved(self) -> "Accumulator":
         """Read now the columns that the other accumulator may share, and keep them for `read`."""

@@ -40,6 +40,8 @@ def _empty_tiles(plan: Plan, tiles: Tiles, epilogue: Epilogue, results: Emptying
         if plan.grid.has_sums(work):
             fetched = epilogue.fetch(work)  # The inputs arrive while the MMAs still run.
             with results.next() as accumulator:
+                if const_expr(plan.spec.tapers):
+                    accumulator.clear_from(plan.grid.width_of(work))
                 _empty(epilogue, results, accumulator, work, fetched)
         else:
             epilogue.write_zeros(work)

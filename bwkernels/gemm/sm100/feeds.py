@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32
 
 from bwkernels import sync
 from bwkernels.gemm.device.plan import Shared
-from bwkernels.gemm.device.work import Place, Work
+from bwkernels.gemm.device.work import Grid, Place, Work
 from bwkernels.gemm.sm100 import block_scales
 from bwkernels.gemm.sm100.accumulator import signal_when_done
 from bwkernels.gemm.sm100.converter import Converted
@@ -30,18 +30,18 @@ class Feed(Protocol):
 
 
 def choose_feed(
-    place: Place, shared: Shared, width: Int32, converted: sync.Ring | None, tmem: Int32
+    place: Place, shared: Shared, grid: Grid, converted: sync.Ring | None, tmem: Int32
 ) -> Feed:
     spec = place.spec
     if converted is not None:
-        return ConvertedFeed(place, shared, width, converted.consumer(), tmem + spec.operand_column)
+        return ConvertedFeed(place, shared, grid, converted.consumer(), tmem + spec.operand_column)
     if spec.scales:
         return ScaledFeed(place, shared, tmem + spec.operand_column)
-    return PlainFeed(place, shared, width)
+    return PlainFeed(place, shared, grid)
 
 
-def _width(spec: KernelSpec, work: Work, of_launch: Int32) -> Int32:
-    return work.narrowed_width(spec) if spec.narrowing_step else of_launch
+def _width(spec: KernelSpec, work: Work, grid: Grid) -> Int32:
+    return work.narrowed_width(spec) if spec.narrowing_step else grid.width_of(work)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PlainFeed:
 
     place: Place
     shared: Shared
-    width: Int32
+    grid: Grid
 
     def ready(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -60,7 +60,7 @@ class PlainFeed:
     ) -> None:
         spec = self.place.spec
         a, b = describe(self.shared.a, stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, _width(spec, work, self.width), accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, _width(spec, work, self.grid), accumulate, mmas=mmas)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class ConvertedFeed:
 
     place: Place
     shared: Shared
-    width: Int32
+    grid: Grid
     buffers: sync.Cursor
     tmem: Int32
 
@@ -107,6 +107,6 @@ class ConvertedFeed:
     ) -> None:
         spec, buffer = self.place.spec, self.buffers.current()
         a, b = Converted.of_stage(spec, self.tmem, buffer.stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, _width(spec, work, self.width), accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, _width(spec, work, self.grid), accumulate, mmas=mmas)
         if mmas == spec.last_mmas:
             signal_when_done(self.place, buffer.empty, self.place.group())

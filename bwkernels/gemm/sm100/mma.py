@@ -20,7 +20,7 @@ def mma_warp(
     spec, place = plan.spec, Place.here(plan.spec)
     tiles, operands = shared.scheduler.tiles(), shared.operands.consumer()
     results = Filling.of(place, accumulators, tmem)
-    feed = choose_feed(place, shared, plan.grid.width, converted, tmem)
+    feed = choose_feed(place, shared, plan.grid, converted, tmem)
     while tiles.valid():
         work = plan.grid.work(tiles.current(), place)
         if plan.grid.has_sums(work):

@@ -67,7 +67,7 @@ def accumulator_of(
     if spec.promotes:
         partial = Registers.holding(*[0] * (spec.run_columns // 2), kind=Float32)
         return Promoting(spec, zeros, offset, partial)
-    return Direct(spec, zeros, offset, width, trim)
+    return Direct(spec, zeros, offset, width, trim and trim.of_tile(spec, width))
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
             stores.flush_unless(has_sums & (plan.grid.blocks_of(work) > len(spec.pieces)))
         if has_sums:
             decoded = TileScales.of_warp(spec, shared.weight_scales, row, work.k_begin)
-            accumulator = accumulator_of(spec, part, row, plan.grid.width, decoded, trim)
+            accumulator = accumulator_of(spec, part, row, plan.grid.width_of(work), decoded, trim)
             accumulator = scaled(accumulator, scales)
             sync.wait_for_previous_kernel()  # Only now, so that the above is done while it runs.
             fetched = _fetch_early(epilogue, work)

@@ -1,7 +1,7 @@
 """Hopper's warpgroup MMA: the instructions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -44,6 +44,10 @@ class Trim:
             return None
         case = _case_of(spec, width)
         return cls(pinned(case), b, pinned(b.low_word()), pinned(b.stage_bytes >> 4))
+
+    def of_tile(self, spec: Sm90Spec, width: Int32) -> "Trim":
+        """A tapered tile has other MMAs, but lies in the same stages."""
+        return replace(self, case=pinned(_case_of(spec, width))) if spec.tapers else self
 
     def describe(self, stage: Int32) -> Descriptor:
         return self.b.descriptor_from(self.b_start + stage * self.b_step, _mode_bits(self.b))

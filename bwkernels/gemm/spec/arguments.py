@@ -68,3 +68,5 @@ class Sizes(NamedTuple):
     offset_bytes: int  # These three are a grouped launch's `Grouping`. Its batches are the groups.
     zeroes_tail: int
     source_lines: int
+    taper: int = 0  # The columns that a tile lacks of `width`,
+    wide_tiles: int = 0  # unless it is among the first so many along N.

@@ -22,6 +22,8 @@ from bwkernels.gemm.spec.signature import Signature
 from bwkernels.gemm.spec.weight_scales import RecordLayout
 
 MMA_K_BYTES = 32  # One MMA reads this much of each row, whatever the type; more on Rubin.
+_SECTOR_BITS = 256
+_NARROWEST_TAPERED = 128  # Narrower tiles are for few rows or one wave, where each cycle counts.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,26 @@ class Tiling(ABC):
             chunk = TMA_CHUNK * (2 if self.signature.gated == "n" else 1)
             narrower = (w for w in narrower if (n - w) % chunk == 0)
         return n, *narrower
+
+    @cached_property
+    def tapers(self) -> bool:
+        """Whether the tiles of one launch may have two widths. Only several waves gain by that."""
+        is_for_waves = self.dynamic and self.split_k == 1 and self.tile[1] >= _NARROWEST_TAPERED
+        # A narrow tile lies in a wide one's stage, so no panel's place may depend on the width.
+        return is_for_waves and self.max_trim > 0 and (self.b.panels == 1 or not self.b.k_major)
+
+    def taper(self, width: int, most: int | None = None) -> int:
+        """The columns that a launch's narrow tiles lack of `width`, or 0 if there can be none.
+
+        Unless `most` asks for more, it is the least that keeps B's lines in whole sectors of L2.
+        """
+        steps = [width - x for x in self.widths if x < width and self.tapers]
+        if most is not None:
+            return max((step for step in steps if step <= most), default=0)
+        whole = (
+            x for x in steps if self.b.k_major or (width - x) * self.b.bits % _SECTOR_BITS == 0
+        )
+        return min(whole, default=0)
 
     @property
     def group(self) -> int:

@@ -10,6 +10,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64
 from bwkernels.dsl import TensorMap, divide, select
 from bwkernels.gemm.device.arguments import Tensor
 from bwkernels.gemm.device.epilogue.buffers import memory_order
+from bwkernels.gemm.device.taper import Taper
 from bwkernels.gemm.device.types import DSL_TYPES
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.kernel import KernelSpec
@@ -25,15 +26,17 @@ class Windows:
     TMA cuts a box short only where a dimension of its tensor ends. So the tensor is described as
     overlapping windows, each as wide as a tile, with one more dimension that says where a window
     starts. A tile takes the window that starts with it, and the last tile the one that ends with
-    the tensor.
+    the tensor. A tapered tile takes the window that ends with it.
     """
 
     step: Constexpr[int]  # The columns from one window's start to the next's.
     last: Int32  # Where the last one starts.
+    taper: Taper | None = None
 
     def place(self, work: Work, column: Int32) -> tuple[Int32, Int32]:
         """Give a column's position within this tile's window, and the number of that window."""
-        start = cutlass.min(work.column, self.last)
+        start = work.column if self.taper is None else work.column - self.taper.at(work.column)
+        start = cutlass.min(start, self.last)
         return column - start, divide(start, self.step)[0]
 
 
@@ -55,7 +58,7 @@ class PieceMaps:
             columns = cutlass.min(sizes.width, sizes.n)
             # A stride is a multiple of 16 bytes, and so are the widths of tile and tensor.
             step = 16 // dtype.itemsize if spec.signature.out_n_major else 1
-            windows = Windows(step, Int32(sizes.n - columns))
+            windows = Windows(step, Int32(sizes.n - columns), Taper.build(spec, sizes))
             stride = Int64(step) if spec.signature.out_n_major else line_stride
             outer.insert(0, (divide(windows.last, step)[0] + 1, stride))
         length, lines = memory_order(spec, sizes.m, columns)

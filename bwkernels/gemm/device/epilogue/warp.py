@@ -19,6 +19,7 @@ from bwkernels.gemm.device.epilogue.store import Store
 from bwkernels.gemm.device.epilogue.streamed import Where
 from bwkernels.gemm.device.epilogue.tail import zero_tail
 from bwkernels.gemm.device.plan import Plan, Shared
+from bwkernels.gemm.device.taper import Taper, narrowed
 from bwkernels.gemm.device.work import Work
 from bwkernels.gemm.spec.layout import Piece
 
@@ -32,7 +33,8 @@ class Epilogue:
     exchange: Exchange | None
     row: Int32  # Where this warp's part of a tile starts.
     column: Int32
-    width: Int32  # Of a tile.
+    width: Int32  # Of a tile,
+    taper: Taper | None = None  # unless this narrows it.
 
     @classmethod
     def of_warp(
@@ -44,7 +46,7 @@ class Epilogue:
         store = Store.of_warp(plan.spec, results, shared.staging, warp)
         exchange = None if shared.inbox is None else shared.inbox.exchange(warp, plan.grid.width)
         addends = plan.addends and plan.addends.of_warp(shared.inputs, warp, plan.grid.width)
-        return cls(store, addends, exchange, row, column, plan.grid.width)
+        return cls(store, addends, exchange, row, column, plan.grid.width, plan.grid.taper)
 
     def knowing(self, *, by_tma: bool) -> "Epilogue":
         """Give the epilogue for a branch in which it is known whether TMA stores the result."""
@@ -164,11 +166,14 @@ class Epilogue:
         spec = self.store.spec
         if spec.signature.cuts_result:
             return spec.along_ragged(*self._corner(piece, work)) < work.end
-        return piece.column < spec.widths[-1] or piece.column < self.width
+        return piece.column < spec.widths[-1] or piece.column < self._width_of(work)
 
     def _end(self, piece: Piece, work: Work) -> Int32:
         """The first column that is not this piece's to touch: it may be the next tile's."""
         spec, n = self.store.spec, self.store.result.n
         if not spec.may_trim(piece):
             return n
-        return cutlass.min(spec.halved_place(0, work.column + self.width)[1], n)
+        return cutlass.min(spec.halved_place(0, work.column + self._width_of(work))[1], n)
+
+    def _width_of(self, work: Work) -> Int32:
+        return narrowed(self.width, self.taper, work.column)

@@ -85,7 +85,7 @@ class GatedWeight:
             (GATE_ROWS, 2, cutlass.max(groups, 1)), (row_stride, apart, row_stride * GATE_ROWS)
         )
         singly = tensor_map((rows, 2), (row_stride, apart)).with_planes(2, 1)
-        last = divide(side.rows - 1, lines)[1] + 1
+        last = side.last_lines(lines)
         return cls(
             layout,
             spec.masked_step,
@@ -125,7 +125,8 @@ class GatedWeight:
             boxes = self._boxes(self.map, work, k_block, 0, 0, divide(line, GROUP_ROWS)[0])
             load_slices(self.layout, boxes, slice_bytes, to, barrier, self.policy)
         else:
-            lines = select(filled, self.edge.lines, self.slice_lines)
+            # The slice before the last may reach beyond the weight too, if its tile is tapered.
+            lines = select((line == self.edge.first) & filled, self.edge.lines, self.slice_lines)
             for done in cutlass.range(0, lines, GROUP_ROWS, unroll=1):
                 group = self._boxes(self.edge.map, work, k_block, (line + done) >> 1, 0)
                 further = replace(to, stage=to.stage + done * self.layout.swizzle)

@@ -23,6 +23,12 @@ class Side(NamedTuple):
     rows: Int64
     row_stride: Int64
     streams: Int64  # Whether L2 should let it go first.
+    last_row: Int64 | None = None  # Its place in the last tile, if tiles differ in width.
+
+    def last_lines(self, slice_lines: Int32) -> Int32:
+        """How many rows the last slice has."""
+        last_row = self.rows - 1 if self.last_row is None else self.last_row
+        return divide(last_row, slice_lines)[1] + 1
 
     def policy(self) -> Int64:
         return cache_policy(evict_first=self.streams != 0)
@@ -99,7 +105,7 @@ class Operand:
         lines, edge = Int32(box[1]), None
         if layout.k_major:
             lines = divide(tile_rows, layout.loaders)[0]
-            last = divide(rows - 1, lines)[1] + 1
+            last = side.last_lines(lines)
             edge = Edge(tensor_map.with_lines(last), Int32(rows) - last, last)
             tensor_map = tensor_map.with_lines(lines)
         steps = Int32(inner), Int32(outer)

@@ -144,7 +144,11 @@ def _slot_bytes(plan: Plan, place: Place, work: Work, filled: bool) -> Int32:
     """What this CTA's full barrier expects."""
     ctas = 2 if plan.spec.leader_awaits_loads else 1
     a = plan.a.bytes(work.row, ctas, _may_keep_a(plan, filled))
-    b = plan.b.bytes(b_row(plan, place, work), ctas, filled)
+    if ctas == 2 and plan.spec.tapers:  # The peer's rows may begin before the leader's end.
+        rows = work.column, work.column + (plan.grid.width_of(work) >> 1)
+        b = sum(plan.b.bytes(row, 1, filled) for row in rows)
+    else:
+        b = plan.b.bytes(b_row(plan, place, work), ctas, filled)
     return a + b + ctas * plan.spec.scale_bytes
 
 
@@ -174,6 +178,8 @@ def b_row(plan: Plan, place: Place, work: Work) -> Int32:
     """The first of B's rows that this CTA holds."""
     if plan.spec.narrowing_step and plan.spec.pair:
         return work.column + place.half() * (work.narrowed_width(plan.spec) >> 1)
+    if plan.spec.tapers and plan.spec.pair:
+        return work.column + place.half() * (plan.grid.width_of(work) >> 1)
     return work.column + place.half() * plan.b.tile_rows
 
 
