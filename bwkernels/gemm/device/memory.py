@@ -10,12 +10,13 @@ from bwkernels.gemm.device.types import PTX_TYPES, registers
 
 VECTOR_BYTES = 16
 # L2 cache policies, as `createpolicy.fractional` encodes them.
-EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+EVICT_NORMAL, _EVICT_FIRST, _EVICT_LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
 
 
-def cache_policy(*, evict_first: Any) -> Int64:
+def cache_policy(*, evict_first: Any, evict_last: Any = None) -> Int64:
     """The operand of a load's cache hint. What will not be read again should leave L2 first."""
-    return select(evict_first, _EVICT_FIRST, EVICT_NORMAL, Int64)
+    policy = select(evict_first, _EVICT_FIRST, EVICT_NORMAL, Int64)
+    return policy if evict_last is None else select(evict_last, _EVICT_LAST, policy, Int64)
 
 
 def load_floats(address: Int32 | Int64, count: int, space: str = "global") -> list[Float32]:

@@ -59,8 +59,9 @@ class Plan:
     def build(cls, spec: KernelSpec, arguments: Arguments, starts_early: Boolean) -> "Plan":
         sizes, tensors = arguments.sizes, arguments.tensors
         a, b = spec.operand_names
-        a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_streams)
-        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams, last_row_of_b(spec, sizes))
+        a_side = Side(sizes.m, tensors[a].strides.m, sizes.a_streams, sizes.a_stays)
+        b_side = Side(sizes.n, tensors[b].strides.n, sizes.b_streams, sizes.b_stays)
+        b_side = b_side._replace(last_row=last_row_of_b(spec, sizes))
 
         def operand(layout: TileLayout, name: str, side: Side, tile_rows: Int32) -> Any:
             own = as_loaded(spec, layout, arguments)

@@ -36,6 +36,7 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
     streamed = {each.name for each in spec.streamed_inputs}
     can_store = problem.tma_store and spec.stores_whole_chunks
     first_rows, first_columns = first_lines(choice, problem.batches[-1])
+    keeps_band = _keeps_band(choice, problem)
     return Sizes(
         problem.m,
         problem.n,
@@ -64,7 +65,19 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         **problem.groups._asdict(),
         taper=config.taper or 0,
         wide_tiles=_wide_tiles(choice, problem.n),
+        a_stays=keeps_band and config.raster == "n",
+        b_stays=keeps_band and config.raster == "m",
     )
+
+
+def _keeps_band(choice: Choice, problem: Problem) -> bool:
+    """Whether the operand that each wave of a band reads again needs a hint to stay in L2.
+
+    A wave's epilogues push it out if they read two matrices, and memory then sets the pace.
+    """
+    spec, _, parts = choice
+    is_reread = parts.tiles > parts.clusters and problem.batch_count == 1
+    return len(spec.streamed_inputs) > 1 and is_reread and not spec.signature.ragged
 
 
 def _wide_tiles(choice: Choice, n: int) -> int:

@@ -57,6 +57,10 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
+# A weight's gradient seldom has few rows, so such a kernel makes way for one that tapers along N.
+_FOR_WEIGHT_GRADIENTS = {
+    _swapped(64, 32, 128, split_k=3, max_trim=24, stages=4): _dynamic(128, 256, 64, max_trim=56),
+}
 # Two matrices in the epilogue cost these tiles a stage, or else leave each stream a single buffer.
 # Their traffic delays the operands, so where K is long the stage is worth more.
 _DEEP_BESIDE_MATRICES = (
@@ -97,11 +101,14 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
         dense = tuple(dataclasses.replace(config, stages=None) for config in dense)
     # Other types were not timed with that tile, and it would leave these long epilogues exposed.
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
-    if bits(signature.a_dtype) == 16 and not (reads_matrix or has_softmax or signature.quantizes):
+    is_long = reads_matrix or has_softmax or signature.quantizes or signature.outputs > 1
+    if bits(signature.a_dtype) == 16 and not is_long:
         dense = tuple(_LARGEST.get(config, config) for config in dense)
     if sum(each.is_tiled for each in signature.inputs) == 2:
         dense += _DEEP_BESIDE_MATRICES
     is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
+    if is_weight_gradient:
+        dense = tuple(_FOR_WEIGHT_GRADIENTS.get(config, config) for config in dense)
     if is_weight_gradient and (reads_matrix or signature.out_dtype.itemsize > 2):
         # Only ping-pong hides these stores, and its trimmed tiles would split B's lines in L2. So
         # either side may take the 192 columns, which would waste a ninth of a hidden size of 1024.

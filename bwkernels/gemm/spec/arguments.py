@@ -70,3 +70,5 @@ class Sizes(NamedTuple):
     source_lines: int
     taper: int = 0  # The columns that a tile lacks of `width`,
     wide_tiles: int = 0  # unless it is among the first so many along N.
+    a_stays: int = 0  # Whether L2 should keep A from one wave to the next, above all else.
+    b_stays: int = 0

@@ -22,7 +22,8 @@ class Side(NamedTuple):
 
     rows: Int64
     row_stride: Int64
-    streams: Int64  # Whether L2 should let it go first.
+    streams: Int64  # Whether L2 should let it go first,
+    stays: Int64 | int = 0  # or last.
     last_row: Int64 | None = None  # Its place in the last tile, if tiles differ in width.
 
     def last_lines(self, slice_lines: Int32) -> Int32:
@@ -31,7 +32,7 @@ class Side(NamedTuple):
         return divide(last_row, slice_lines)[1] + 1
 
     def policy(self) -> Int64:
-        return cache_policy(evict_first=self.streams != 0)
+        return cache_policy(evict_first=self.streams != 0, evict_last=Int64(self.stays) != 0)
 
 
 class Box(NamedTuple):
