@@ -129,7 +129,7 @@ def test_hopper_draws_the_tiles_of_a_long_product(shape):
 def test_the_tiles_of_a_choice_cover_its_problem_with_none_to_spare(arch):
     """Eight values of M share one choice, so this must hold for each of them."""
     for m, n, k in [*random_shapes(60), *((m, 4096, 4096) for m in range(120, 140))]:
-        spec, _, parts = choose(*explain(arch, m, n, 8 * k)._question)
+        spec, _, parts = choose(*explain(arch, m, n, 8 * k, config=GemmConfig(taper=0))._question)
         sides = zip((n, m) if spec.swap_ab else (m, n), spec.cluster_tile(parts.width), strict=True)
         assert [parts.tiles_m, parts.tiles_n] == [math.ceil(size / tile) for size, tile in sides]
 

@@ -185,9 +185,7 @@ class Ranking(NamedTuple):
             # Memory delivers an epilogue's matrices best in whole rows. For other products, so wide
             # a band was timed to cost more power than it saves time.
             kept = model.kept_bytes(self.ranker.device) * (len(spec.streamed_inputs) > 1)
-            # Bands along M put all wide tiles first, so that few waves have both widths.
-            wanted = fixed.raster or ("m" if taper else None)
-            raster, swizzle = for_l2(table, row, self.problem, parts, wanted, kept)
+            raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster, kept)
         prefetch = _prefetch(spec, parts, launch) if fixed.prefetch is None else fixed.prefetch
         trim = spec.tile[1] - parts.width
         run_time = fixed.swizzle or swizzle, raster, prefetch, by_gpc, trim, taper

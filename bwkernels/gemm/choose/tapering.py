@@ -18,9 +18,10 @@ def saved_waves(table: Table, problem: Extents, parts: Partition, resident: Colu
     waves, columns = _room(parts.tiles, parts.tiles_m, resident)
     lacking = table.taper_share * table.cluster_width
     uncovered = table.sides(problem)[1] - columns * (table.cluster_width - lacking)
-    wide = np.ceil(np.maximum(uncovered, ONE) / np.maximum(lacking, ONE))
+    wide = np.ceil(uncovered / np.maximum(lacking, ONE))
     narrow_waves = np.maximum(waves - np.ceil(wide * parts.tiles_m / resident), 0)
-    return narrow_waves * table.taper_share
+    # If no tile need be wide, the row of the narrower width does better.
+    return narrow_waves * table.taper_share * (uncovered > 0)
 
 
 def tapered(parts: Partition, n: int, along_n: int, taper: int, resident: int) -> Partition | None:

@@ -57,6 +57,10 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
+# Only ping-pong hides a gate, and a few waves are over too soon to draw their tiles from a counter.
+_FOR_GATES = {
+    _swapped(128, 192, 64, (2, 2), max_trim=56): kernel(128, 192, 64, _ROW_PAIR, pingpong=True),
+}
 # A weight's gradient seldom has few rows, so such a kernel makes way for one that tapers along N.
 _FOR_WEIGHT_GRADIENTS = {
     _swapped(64, 32, 128, split_k=3, max_trim=24, stages=4): _dynamic(128, 256, 64, max_trim=56),
@@ -98,7 +102,7 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
         return _GROUPED
     dense = _16_BIT
     if signature.gated:  # With the next product of an MLP behind it, half an SM proved slower.
-        dense = tuple(dataclasses.replace(config, stages=None) for config in dense)
+        dense = tuple(dataclasses.replace(_FOR_GATES.get(x, x), stages=None) for x in dense)
     # Other types were not timed with that tile, and it would leave these long epilogues exposed.
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
     is_long = reads_matrix or has_softmax or signature.quantizes or signature.outputs > 1
