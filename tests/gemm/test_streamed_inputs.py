@@ -150,14 +150,17 @@ def test_two_matrices_stream_through_a_single_buffer_each(target):
     target.check_equal(out, product + 2 * first - second)
 
 
-@pytest.mark.parametrize(("k", "stages"), [(768, 4), (2048, 5), (8192, 5)])
-def test_a_long_k_keeps_the_stage_that_a_gates_two_matrices_would_cost(k, stages):
+@pytest.mark.parametrize(
+    ("k", "columns", "buffers"), [(768, 128, 3), (1280, 128, 3), (2048, 192, 1), (8192, 192, 1)]
+)
+def test_beside_two_matrices_only_a_long_k_makes_do_with_single_buffers(k, columns, buffers):
     a, b, *matrices = (
         torch.empty(shape, dtype=BF16, device="meta")
         for shape in ((16384, k), (k, 8192), (16384, 8192), (16384, 8192))
     )
     plan = bwkernels.explain(a, b, HOPPER, activation=lambda x, y, z: x * y + z, extras=matrices)
-    assert (plan._spec.tile, plan._spec.stages) == ((128, 192, 64), stages)
+    assert (plan._spec.tile, plan._spec.input_buffers) == ((128, columns, 64), buffers)
+    assert plan._spec.stages == 5
     assert len(plan._spec.streamed_inputs) == 2
 
 

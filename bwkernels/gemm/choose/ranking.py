@@ -24,6 +24,9 @@ CHAINED = 0.25
 # SMs. So beyond the first microseconds of a product, it has to be this much quicker to be chosen.
 _FIXED_SCHEDULE_FREE, _FIXED_SCHEDULE_MARGIN = np.array(60.0), 0.03
 _LATE_RESORT = 1e8  # Microseconds. Only a kernel that spills is worse.
+# Below this K, one warpgroup's MMAs are too short to hide the other's wait for each piece of its
+# matrices. Ping-pong through single buffers then takes so much longer than the model says.
+_LEAST_HIDING_K, _UNHIDDEN_WAITS = 1400, 0.15
 _PREFETCH_BYTES = 64 * 1024  # For each CTA.
 _LARGEST_ORDERED_CLUSTER = 4
 
@@ -82,6 +85,8 @@ class Ranker:
         # A model's N fills every tile, and only M changes while it serves.
         side = table.longest_side
         self._fillings = {(m, side): self._filled(m, side) for m in range(M_STEP, side + 1, M_STEP)}
+        awaits = table.awaits_inputs
+        self._unhidden = 1 + _UNHIDDEN_WAITS * awaits if awaits.any() else None
         has_both = table.dynamic.any() and not table.dynamic.all()
         self._margin = _FIXED_SCHEDULE_MARGIN * ~table.dynamic if has_both else None
 
@@ -134,6 +139,8 @@ class Ranker:
             times *= self._slowdowns
         elif is_near_limit:
             times = self._near_limit(times)
+        if self._unhidden is not None and problem.k < _LEAST_HIDING_K:
+            times *= self._unhidden
         if self._margin is not None and times.item(0) > _FIXED_SCHEDULE_FREE.item():
             usual, margin = times[0], self._margin * np.sign(load.changes)  # Of several waves.
             usual += margin * (np.maximum(usual, _FIXED_SCHEDULE_FREE) - _FIXED_SCHEDULE_FREE)

@@ -84,6 +84,7 @@ class Table:
         self.taper = columns(lambda spec, width: spec.taper(width, taper))
         self.taper_share = self.taper / self.width
         self.borrows_staging = column(lambda spec: spec.borrows_staging)
+        self.awaits_inputs = column(lambda spec: spec.pingpong and spec.waits_for_inputs)
         self.uncalibrated_promotions = column(lambda spec: spec.uncalibrated_promotions)
         self.swap_ab = column(lambda spec: spec.swap_ab)
         self._side_index = np.array([self.swap_ab, ~self.swap_ab], np.intp)

@@ -57,9 +57,13 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
-# Only ping-pong hides a gate, and a few waves are over too soon to draw their tiles from a counter.
+# These take the places of kernels that no model's gate would choose.
 _FOR_GATES = {
+    # Only ping-pong hides a gate, and a few waves are too short to draw their tiles from a counter.
     _swapped(128, 192, 64, (2, 2), max_trim=56): kernel(128, 192, 64, _ROW_PAIR, pingpong=True),
+    # Up to 16 rows. These have less code to fetch than a wider tile that is trimmed.
+    _swapped(128, 128, 64, split_k=3, max_trim=88): _swapped(64, 16, 128),
+    _swapped(128, 128, 64, split_k=4, max_trim=88): _swapped(64, 16, 128, split_k=2),
 }
 # A weight's gradient seldom has few rows, so such a kernel makes way for one that tapers along N.
 _FOR_WEIGHT_GRADIENTS = {
@@ -71,6 +75,8 @@ _DEEP_BESIDE_MATRICES = (
     _dynamic(128, 192, 64, pingpong=True, stages=5),
     kernel(128, 128, 64, _PAIR, pingpong=True, max_trim=88, stages=6),
 )
+# Where K is short, a narrower tile that keeps both its stages and its buffers does better.
+_BESIDE_MATRICES = {_dynamic(128, 192, 64, pingpong=True): _dynamic(128, 128, 64, pingpong=True)}
 # A grouped product's tiles are never trimmed, and many groups fill the SMs without a split of K.
 # Large tiles are drawn from a counter, since groups of different sizes make them uneven. A pair
 # along the ragged dimension pads each group twice as much, which only the widest tile makes up for.
@@ -109,7 +115,7 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     if bits(signature.a_dtype) == 16 and not is_long:
         dense = tuple(_LARGEST.get(config, config) for config in dense)
     if sum(each.is_tiled for each in signature.inputs) == 2:
-        dense += _DEEP_BESIDE_MATRICES
+        dense = *(_BESIDE_MATRICES.get(x, x) for x in dense), *_DEEP_BESIDE_MATRICES
     is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
     if is_weight_gradient:
         dense = tuple(_FOR_WEIGHT_GRADIENTS.get(config, config) for config in dense)

@@ -16,8 +16,7 @@ from bwkernels.gemm.spec.layout import PIECE_ROWS, TileLayout
 
 _LAST_RESORT = 1e9
 _LANE_LOAD_COST = 2  # Of a byte of a matrix that is not streamed, over that of a stored byte.
-# What a tile loses by streaming through single buffers, in stored bytes. With this, a further stage
-# pays for that from a K of about 1,300 up, as it did when timed.
+# What a tile loses by streaming through single buffers, in stored bytes.
 _AWAITED_INPUTS_COST = 8192
 _EXPOSED_WAITS = 6  # A factor on that if the tensor cores wait for the epilogue.
 # These two were fitted on the products of experts. What lanes gather is counted in bytes by TMA.
