@@ -79,6 +79,7 @@ def test_every_rung_is_a_call_that_a_real_gpu_takes(arch):
         a, b = precision(rung.dtype).operands(rung.shape, "meta", torch.empty)
         plan = bwkernels.explain(a, b, arch=arch, config=rung.config)
         assert not plan.copies, rung.name
+        assert rung.name != "tapered" or plan.config.taper == 16
 
 
 @pytest.mark.wide

@@ -13,6 +13,7 @@ from bwkernels.gemm.choose import heuristics
 from bwkernels.gemm.choose.cost import power
 from bwkernels.gemm.choose.heuristics import choose, default_configs
 from bwkernels.gemm.choose.table import table_for
+from bwkernels.gemm.launch.sizes import launch_sizes
 from bwkernels.gemm.spec.demands import Demands
 from bwkernels.gemm.spec.kernel import Signature
 from tests.support import ARCHS, BLACKWELL, HOPPER
@@ -21,6 +22,13 @@ from tests.support import ARCHS, BLACKWELL, HOPPER
 def explain(arch, m=4096, n=4096, k=4096, **options):
     a, w = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
     return bwkernels.explain(a, w.t(), arch=arch, **options)
+
+
+def launched(plan):
+    """The `Sizes` that a call would hand to its kernel."""
+    problem, device, request = plan._question
+    seen = problem.swapped() if plan.config.swap_ab else problem
+    return launch_sizes(seen, choose(problem, device, request), device)
 
 
 def random_shapes(count):
@@ -156,6 +164,21 @@ def test_beside_two_matrices_one_band_takes_an_operand_that_stays_in_l2(arch, sw
         return explain(arch, m, n, k, config=config, **options).config.swizzle
 
     assert band(1024, **fused) == 6144 // 256 > max(band(8192, **fused), band(1024))
+
+
+@pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
+def test_beside_two_matrices_l2_is_asked_to_keep_the_operand_that_each_wave_reads_again(arch):
+    def stays(m, n, matrices):
+        extras = [torch.empty(m, n, dtype=torch.bfloat16, device="meta")] * matrices
+        function = (lambda x, y, z: x * y + z) if matrices == 2 else torch.mul
+        config = GemmConfig(tile=(128, 128, 64), cluster=(1, 1))
+        sizes = launched(
+            explain(arch, m, n, 1024, activation=function, extras=extras, config=config)
+        )
+        return sizes.a_stays, sizes.b_stays
+
+    assert stays(16384, 3072, 2) == stays(3072, 16384, 2)[::-1] == (False, True)
+    assert stays(16384, 3072, 1) == stays(1024, 1024, 2) == (False, False)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ import pytest
 import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.gemm.choose import heuristics
-from bwkernels.gemm.launch.sizes import launch_sizes
 from tests.gemm import test_gated
-from tests.gemm.test_heuristics import explain, random_shapes
+from tests.gemm.test_heuristics import explain, launched, random_shapes
 from tests.gemm.test_kernels import BF16, FP32, PAIR, SINGLE, case, check, extent
 from tests.pytorch.support import draw, reference
 from tests.support import ARCHS, BLACKWELL, HOPPER, operands, wide
@@ -27,12 +26,6 @@ CASES = [
     wide(case(HOPPER, "nt", (128, 144, 32), (2, 1), **DRAWN, pingpong=True, swap_ab=True)),
     wide(case(HOPPER, "nt", (256, 192, 64), (1, 2), scheduler="dynamic", max_trim=48)),
 ]
-
-
-def launched(plan):
-    problem, device, request = plan._question
-    seen = problem.swapped() if plan.config.swap_ab else problem
-    return launch_sizes(seen, heuristics.choose(problem, device, request), device)
 
 
 def one_wave_high(target, config, height):

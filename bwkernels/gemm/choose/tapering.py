@@ -12,6 +12,9 @@ from bwkernels.gemm.choose.partition import Partition
 from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
 from bwkernels.gemm.spec.layout import ceil_div
 
+# The share of the MMAs' saving that launches were timed to gain. A narrow tile loads no less.
+_GAINED = 0.7
+
 
 def saved_waves(table: Table, problem: Extents, parts: Partition, resident: Column) -> Column:
     """For each row, how much shorter tapering makes the busiest SM's work, in wide tiles."""
@@ -21,7 +24,7 @@ def saved_waves(table: Table, problem: Extents, parts: Partition, resident: Colu
     wide = np.ceil(uncovered / np.maximum(lacking, ONE))
     narrow_waves = np.maximum(waves - np.ceil(wide * parts.tiles_m / resident), 0)
     # If no tile need be wide, the row of the narrower width does better.
-    return narrow_waves * table.taper_share * (uncovered > 0)
+    return _GAINED * narrow_waves * table.taper_share * (uncovered > 0)
 
 
 def tapered(parts: Partition, n: int, along_n: int, taper: int, resident: int) -> Partition | None:
