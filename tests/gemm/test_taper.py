@@ -66,6 +66,14 @@ def test_a_cluster_may_begin_with_a_narrow_tile(target):
     check(target, 100, 200, 64, batch=(3,), config=config)
 
 
+@pytest.mark.wide
+def test_a_narrow_tile_may_load_all_of_the_last_one(target):
+    """In a pair, the peer's rows then start before the edge, where a wide tile's would not."""
+    config = small_config(target, trim=0, taper=64, max_trim=64)
+    assert explain(target.arch, 100, 264, 256, config=config).config.taper == 64
+    check(target, 100, 264, 256, config=config)
+
+
 @pytest.mark.parametrize("columns", [153, wide(160), wide(161)])
 def test_a_gated_weight_is_tapered_in_whole_groups(target, columns):
     """With 161 columns the last tile is nearly empty, and the one before loads past the end."""
