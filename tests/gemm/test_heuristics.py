@@ -168,8 +168,8 @@ def test_beside_two_matrices_one_band_takes_an_operand_that_stays_in_l2(arch, sw
 
 @pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
 def test_beside_two_matrices_l2_is_asked_to_keep_the_operand_that_each_wave_reads_again(arch):
-    def stays(m, n, matrices):
-        extras = [torch.empty(m, n, dtype=torch.bfloat16, device="meta")] * matrices
+    def stays(m, n, matrices, dtype=torch.bfloat16):
+        extras = [torch.empty(m, n, dtype=dtype, device="meta")] * matrices
         function = (lambda x, y, z: x * y + z) if matrices == 2 else torch.mul
         config = GemmConfig(tile=(128, 128, 64), cluster=(1, 1))
         sizes = launched(
@@ -178,6 +178,7 @@ def test_beside_two_matrices_l2_is_asked_to_keep_the_operand_that_each_wave_read
         return sizes.a_stays, sizes.b_stays
 
     assert stays(16384, 3072, 2) == stays(3072, 16384, 2)[::-1] == (False, True)
+    assert stays(16384, 3072, 1, torch.float32) == (False, True)
     assert stays(16384, 3072, 1) == stays(1024, 1024, 2) == (False, False)
 
 

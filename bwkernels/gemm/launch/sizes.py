@@ -4,6 +4,8 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from bwkernels.gemm.choose import gpcs, tapering
 from bwkernels.gemm.choose.heuristics import Choice
 from bwkernels.gemm.describe.problem import Problem
@@ -73,11 +75,13 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
 def _keeps_band(choice: Choice, problem: Problem) -> bool:
     """Whether the operand that each wave of a band reads again needs a hint to stay in L2.
 
-    A wave's epilogues push it out if they read two matrices, and memory then sets the pace.
+    A wave's epilogues push it out if they read two matrices, or one of float32. Memory then sets
+    the pace. Experts were timed to gain nothing.
     """
     spec, _, parts = choice
     is_reread = parts.tiles > parts.clusters and problem.batch_count == 1
-    return len(spec.streamed_inputs) > 1 and is_reread and not spec.signature.ragged
+    streamed_bytes = sum(each.dtype.itemsize for each in spec.streamed_inputs)
+    return streamed_bytes >= torch.float32.itemsize and is_reread and not spec.signature.ragged
 
 
 def _wide_tiles(choice: Choice, n: int) -> int:
