@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bwkernels.gemm.choose import gpcs, tapering
+from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.cost import model, power
 from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import priced
@@ -14,6 +14,7 @@ from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
 from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
+from bwkernels.gemm.choose.tapering import Tapering, tapered
 from bwkernels.gemm.config import RUN_TIME_FIELDS, GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
@@ -72,8 +73,7 @@ class Ranker:
             most_tiles = np.full_like(most_tiles, np.inf if gpc_order else 0)
         self._sharing, self._only_by_gpc = Sharing(table, device, most_tiles), bool(gpc_order)
         self._largest_by_gpc = float((most_tiles * table.cluster_area).max())
-        waves = self._room.resident * table.cluster_area
-        self._least_tapered = float(waves.min(where=table.taper > 0, initial=np.inf))
+        self.tapering = Tapering(table, self._room.resident)
         self._ends = self._ends_at_limit = model.ends_of(figures, self._costs, CHAINED)
         # Power was timed only beside the tiles that borrow their staging buffers. Those gain
         # nothing short of its limit, so there their launch is priced out of the choice.
@@ -94,18 +94,6 @@ class Ranker:
         """The most clusters of a row's kernel that may run at once."""
         return int(self._room.resident.item(row))
 
-    def may_taper(self, problem: Extents) -> bool:
-        """It takes several waves to gain. In a batch, wide and narrow tiles would take turns."""
-        is_large = problem.m * problem.n > self._least_tapered
-        return is_large and problem.batch_count == 1
-
-    def saves_by_tapering(self, problem: Extents, parts: Partition, row: int) -> bool:
-        resident = self._room.resident
-        return (
-            self.may_taper(problem)
-            and tapering.saved_waves(self.table, problem, parts, resident).item(row) > 0
-        )
-
     def _filled(self, m: int, n: int) -> _Filling:
         real_rows = self.table.real_rows(m, n)
         is_too_wide = real_rows[1] <= self.table.narrower_share
@@ -121,9 +109,8 @@ class Ranker:
         parts = partition(table, problem, room)
         run = gpcs.clusters_in_one(room, parts.clusters)
         load = model.load_of(table, problem, parts, self.device, room, run)
-        if self.may_taper(problem):
-            saved = tapering.saved_waves(table, problem, parts, room.resident)
-            load = load._replace(blocks=load.blocks - saved * parts.k_blocks)
+        if self.tapering.may_pay(problem):
+            load = self.tapering.lightened(load, problem, parts)
         return parts, load, self._sharing.order(parts, run, by_gpc)
 
     def rank(self, problem: Extents) -> "Ranking":
@@ -202,10 +189,11 @@ class Ranking(NamedTuple):
         """The row's partition as it is launched, and the columns that its narrow tiles lack."""
         ranker, problem = self.ranker, self.problem
         spec, taper = ranker.table.kernels[row].spec, int(ranker.table.taper.item(row))
-        if taper and (is_demanded or ranker.saves_by_tapering(problem, self.parts, row)):
+        if taper and (is_demanded or ranker.tapering.may_pay(problem)):
             n = problem.m if spec.swap_ab else problem.n
-            if found := tapering.tapered(parts, n, spec.cluster[1], taper, ranker.resident(row)):
-                return found, taper
+            found = tapered(parts, n, spec.cluster[1], taper, ranker.resident(row))
+            if found is not None and (is_demanded or found.pays):
+                return found.parts, taper
         return parts, 0
 
 

@@ -82,7 +82,6 @@ class Table:
         self.stream_k = column(lambda spec: spec.stream_k)
         self.has_stream_k = bool(self.stream_k.any())
         self.taper = columns(lambda spec, width: spec.taper(width, taper))
-        self.taper_share = self.taper / self.width
         self.borrows_staging = column(lambda spec: spec.borrows_staging)
         self.awaits_inputs = column(lambda spec: spec.pingpong and spec.waits_for_inputs)
         self.uncalibrated_promotions = column(lambda spec: spec.uncalibrated_promotions)

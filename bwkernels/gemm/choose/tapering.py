@@ -4,52 +4,72 @@ A launch keeps its number of waves, and fills the last one with further columns 
 tiles as that allows are then narrow. All counts here are of whole clusters' tiles.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from bwkernels.gemm.choose.cost.model import Load
 from bwkernels.gemm.choose.partition import Partition
 from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
 from bwkernels.gemm.spec.layout import ceil_div
 
 # The share of the MMAs' saving that launches were timed to gain. A narrow tile loads no less.
 _GAINED = 0.7
+_ZERO = np.array(0.0)
 
 
-def saved_waves(table: Table, problem: Extents, parts: Partition, resident: Column) -> Column:
-    """For each row, how much shorter tapering makes the busiest SM's work, in wide tiles."""
-    waves, columns = _room(parts.tiles, parts.tiles_m, resident)
-    lacking = table.taper_share * table.cluster_width
-    uncovered = table.sides(problem)[1] - columns * (table.cluster_width - lacking)
-    wide = np.ceil(uncovered / np.maximum(lacking, ONE))
-    narrow_waves = np.maximum(waves - np.ceil(wide * parts.tiles_m / resident), 0)
-    # If no tile need be wide, the row of the narrower width does better.
-    return _GAINED * narrow_waves * table.taper_share * (uncovered > 0)
+class Tapering:
+    """Works out the saving for all rows of one table on one GPU. `tapered` counts for one row."""
+
+    def __init__(self, table: Table, resident: Column) -> None:
+        lacking = table.taper * table.cluster_width / table.width
+        self._table, self._resident = table, resident
+        self._narrow, self._lacking = table.cluster_width - lacking, np.maximum(lacking, 1)
+        self._gain = _GAINED * table.taper / table.width
+        waves = resident * table.cluster_area
+        self._smallest_wave = float(waves.min(where=lacking > 0, initial=np.inf))
+
+    def may_pay(self, problem: Extents) -> bool:
+        """It takes several waves to gain. In a batch, wide and narrow tiles would take turns."""
+        return problem.m * problem.n > self._smallest_wave and problem.batch_count == 1
+
+    def lightened(self, load: Load, problem: Extents, parts: Partition) -> Load:
+        """The load, less what the narrow tiles take off the busiest SM."""
+        waves = load.changes + ONE
+        columns = np.floor(waves * self._resident / parts.tiles_m)
+        uncovered = self._table.sides(problem)[1] - columns * self._narrow
+        wide = np.ceil(uncovered / self._lacking)
+        waves -= np.ceil(wide * parts.tiles_m / self._resident)
+        # If no tile need be wide, the row of the narrower width does better.
+        saved = np.where(wide > _ZERO, waves * self._gain, _ZERO)
+        return Load(load.blocks - saved * parts.k_blocks, *load[1:])
 
 
-def tapered(parts: Partition, n: int, along_n: int, taper: int, resident: int) -> Partition | None:
+class Tapered(NamedTuple):
+    parts: Partition
+    pays: bool  # Whether some wave is all narrow, and yet a uniform narrow width would not do.
+
+
+def tapered(parts: Partition, n: int, along_n: int, taper: int, resident: int) -> Tapered | None:
     """The partition with narrow tiles, or None if that needs a further wave.
 
     `n` is the MMA's, and `along_n` the number of tiles that a cluster has side by side.
     """
-    in_column = parts.tiles // parts.tiles_n
-    most = int(_room(parts.tiles, in_column, resident)[1])
+    in_column, waves = parts.tiles // parts.tiles_n, ceil_div(parts.tiles, resident)
+    most, narrow = waves * resident // in_column, along_n * (parts.width - taper)
     wide = wide_columns(n, most, parts.width, along_n, taper)
-    columns = ceil_div(n - wide * along_n * taper, along_n * (parts.width - taper))
     if wide >= parts.tiles_n:
         return None
+    columns = ceil_div(n - wide * along_n * taper, narrow)
     tiles = in_column * columns
-    return parts._replace(
-        tiles_n=columns, tiles=tiles, whole_tiles=tiles, clusters=min(resident, tiles)
+    return Tapered(
+        parts._replace(
+            tiles_n=columns, tiles=tiles, whole_tiles=tiles, clusters=min(resident, tiles)
+        ),
+        most * narrow < n and ceil_div(wide * in_column, resident) < waves,
     )
 
 
 def wide_columns(n: int, columns: int, width: int, along_n: int, taper: int) -> int:
     """How many of so many columns of tiles must be wide to cover `n`. The first always is."""
     return max(1, ceil_div(n - columns * along_n * (width - taper), along_n * taper))
-
-
-def _room(tiles: Any, in_column: Any, resident: Any) -> tuple[Any, Any]:
-    """The waves that these tiles take, and the columns of tiles that so many waves could hold."""
-    waves = np.ceil(tiles / resident)
-    return waves, np.floor(waves * resident / in_column)
