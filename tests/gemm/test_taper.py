@@ -96,13 +96,14 @@ def test_a_narrow_tile_leaves_its_neighbours_c_alone(target, columns):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_library_tapers_only_where_that_saves_time(arch):
-    def taper(m, n, **fields):
+    def taper(m, n, k=4096, **fields):
         tile = (128, 256, 64)
         config = GemmConfig(tile=tile, cluster=(1, 1), scheduler="dynamic", max_trim=56, **fields)
-        sizes = launched(explain(arch, m, n, sm_count=132, config=config))
+        sizes = launched(explain(arch, m, n, k, sm_count=132, config=config))
         return sizes.width, sizes.taper, sizes.wide_tiles
 
     assert taper(2048, 16384) == (256, 8, 2)
+    assert taper(2048, 16384, 128256) == (256, 0, 0)  # The clusters would drift too far apart.
     assert taper(2048, 66 * 256) == (256, 0, 0)
     assert taper(2048, 2048) == (256, 0, 0)  # In one wave, a single wide tile sets the time.
     assert taper(2048, 16384, taper=0)[1:] == taper(2048, 16384, trim=0)[1:] == (0, 0)

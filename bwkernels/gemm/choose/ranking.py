@@ -14,7 +14,7 @@ from bwkernels.gemm.choose.cost.model import Launch
 from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
 from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
-from bwkernels.gemm.choose.tapering import Tapering, tapered
+from bwkernels.gemm.choose.tapering import Tapering, stays_in_step, tapered
 from bwkernels.gemm.config import RUN_TIME_FIELDS, GemmConfig
 from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
@@ -189,7 +189,8 @@ class Ranking(NamedTuple):
         """The row's partition as it is launched, and the columns that its narrow tiles lack."""
         ranker, problem = self.ranker, self.problem
         spec, taper = ranker.table.kernels[row].spec, int(ranker.table.taper.item(row))
-        if taper and (is_demanded or ranker.tapering.may_pay(problem)):
+        may_pay = ranker.tapering.may_pay(problem) and stays_in_step(taper, problem.k)
+        if taper and (is_demanded or may_pay):
             n = problem.m if spec.swap_ab else problem.n
             found = tapered(parts, n, spec.cluster[1], taper, ranker.resident(row))
             if found is not None and (is_demanded or found.pays):

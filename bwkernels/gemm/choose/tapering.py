@@ -4,7 +4,7 @@ A launch keeps its number of waves, and fills the last one with further columns 
 tiles as that allows are then narrow. All counts here are of whole clusters' tiles.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from bwkernels.gemm.spec.layout import ceil_div
 
 # The share of the MMAs' saving that launches were timed to gain. A narrow tile loads no less.
 _GAINED = 0.7
+# A narrow tile takes its cluster ahead of the others along K. Beyond this product of the taper and
+# K, that lead comes to more of the operands than L2 is sure to keep for those behind.
+_MOST_DRIFT = 2**19
 _ZERO = np.array(0.0)
 
 
@@ -26,6 +29,7 @@ class Tapering:
         self._table, self._resident = table, resident
         self._narrow, self._lacking = table.cluster_width - lacking, np.maximum(lacking, 1)
         self._gain = _GAINED * table.taper / table.width
+        self._widest_taper = float(table.taper.max())
         waves = resident * table.cluster_area
         self._smallest_wave = float(waves.min(where=lacking > 0, initial=np.inf))
 
@@ -42,7 +46,14 @@ class Tapering:
         waves -= np.ceil(wide * parts.tiles_m / self._resident)
         # If no tile need be wide, the row of the narrower width does better.
         saved = np.where(wide > _ZERO, waves * self._gain, _ZERO)
+        if not stays_in_step(self._widest_taper, problem.k):
+            saved *= stays_in_step(self._table.taper, problem.k)
         return Load(load.blocks - saved * parts.k_blocks, *load[1:])
+
+
+def stays_in_step(taper: Any, k: int) -> Any:
+    """Whether the clusters would still share their loads in L2."""
+    return taper * k <= _MOST_DRIFT
 
 
 class Tapered(NamedTuple):
