@@ -7,6 +7,7 @@ import bwkernels
 from bwkernels import GemmConfig
 from bwkernels.emulator import KernelFault
 from bwkernels.gemm import api
+from bwkernels.gemm.backend import default_kernels
 from bwkernels.gemm.choose.candidates import Demands, kernels_for
 from bwkernels.gemm.describe import gating
 from bwkernels.gemm.launch import call, memo
@@ -256,8 +257,10 @@ def test_quantized_weights(target, format, both, layout):
 def test_gating_keeps_every_default_kernel_and_its_multicast(arch):
     plain = Signature(BF16, BF16, BF16)
     gated = Signature(BF16, BF16, BF16, fusion=Fusion(activation="swiglu", gated="n"))
-    kernels = [kernels_for(Demands(arch, signature)) for signature in (plain, gated)]
-    for (theirs, _), (ours, _) in zip(*kernels, strict=True):
+    listed, kernels = default_kernels(arch, gated), kernels_for(Demands(arch, gated))
+    assert len(listed) == len(default_kernels(arch, plain))
+    for config, (ours, _) in zip(listed, kernels, strict=True):
+        ((theirs, _),) = kernels_for(Demands(arch, plain, config))
         assert (ours.a.loaders, ours.b.loaders) == (theirs.a.loaders, theirs.b.loaders)
         assert not ours.spills
 

@@ -57,7 +57,7 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
-# These take the places of kernels that no model's gate would choose.
+# These take the places of kernels that are hardly ever chosen for a gate.
 _FOR_GATES = {
     # Only ping-pong hides a gate, and a few waves are too short to draw their tiles from a counter.
     _swapped(128, 192, 64, (2, 2), max_trim=56): kernel(128, 192, 64, _ROW_PAIR, pingpong=True),
