@@ -198,6 +198,10 @@ class Grid:
     def width_of(self, work: Work) -> Int32:
         return narrowed(self.width, self.taper, work.column)
 
+    def mma_width(self, spec: KernelSpec, work: Work) -> Int32:
+        """The columns that a tile's MMAs compute, which are fewer in a group's last tile."""
+        return work.narrowed_width(spec) if spec.narrowing_step else self.width_of(work)
+
     def has_sums(self, work: Work) -> Boolean | bool:
         """Whether a tile needs MMAs, as all do but those in the tail of a grouped result."""
         cuts_result = self.groups is not None and self.groups.spec.signature.cuts_result

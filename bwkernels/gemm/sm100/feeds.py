@@ -14,7 +14,6 @@ from bwkernels.gemm.sm100 import block_scales
 from bwkernels.gemm.sm100.accumulator import signal_when_done
 from bwkernels.gemm.sm100.converter import Converted
 from bwkernels.gemm.sm100.umma import describe, multiply
-from bwkernels.gemm.spec.kernel import KernelSpec
 
 Mmas = tuple[int, ...]  # Of a CTA's one or two blocks of 128 rows, those to multiply now.
 
@@ -40,10 +39,6 @@ def choose_feed(
     return PlainFeed(place, shared, grid)
 
 
-def _width(spec: KernelSpec, work: Work, grid: Grid) -> Int32:
-    return work.narrowed_width(spec) if spec.narrowing_step else grid.width_of(work)
-
-
 @dataclass(frozen=True)
 class PlainFeed:
     """The MMA reads A and B from shared memory."""
@@ -60,7 +55,7 @@ class PlainFeed:
     ) -> None:
         spec = self.place.spec
         a, b = describe(self.shared.a, stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, _width(spec, work, self.grid), accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, self.grid.mma_width(spec, work), accumulate, mmas=mmas)
 
 
 @dataclass(frozen=True)
@@ -107,6 +102,6 @@ class ConvertedFeed:
     ) -> None:
         spec, buffer = self.place.spec, self.buffers.current()
         a, b = Converted.of_stage(spec, self.tmem, buffer.stage), describe(self.shared.b, stage)
-        multiply(spec, accumulator, a, b, _width(spec, work, self.grid), accumulate, mmas=mmas)
+        multiply(spec, accumulator, a, b, self.grid.mma_width(spec, work), accumulate, mmas=mmas)
         if mmas == spec.last_mmas:
             signal_when_done(self.place, buffer.empty, self.place.group())

@@ -108,19 +108,25 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
         return _GROUPED
     dense = _16_BIT
     if signature.gated:  # With the next product of an MLP behind it, half an SM proved slower.
-        dense = tuple(dataclasses.replace(_FOR_GATES.get(x, x), stages=None) for x in dense)
+        dense = tuple(dataclasses.replace(x, stages=None) for x in _replaced(dense, _FOR_GATES))
     # Other types were not timed with that tile, and it would leave these long epilogues exposed.
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
     is_long = reads_matrix or has_softmax or signature.quantizes or signature.outputs > 1
     if bits(signature.a_dtype) == 16 and not is_long:
-        dense = tuple(_LARGEST.get(config, config) for config in dense)
+        dense = _replaced(dense, _LARGEST)
     if sum(each.is_tiled for each in signature.inputs) == 2:
-        dense = *(_BESIDE_MATRICES.get(x, x) for x in dense), *_DEEP_BESIDE_MATRICES
-    is_weight_gradient = not (signature.a_k_major or signature.b_k_major)
-    if is_weight_gradient:
-        dense = tuple(_FOR_WEIGHT_GRADIENTS.get(config, config) for config in dense)
-    if is_weight_gradient and (reads_matrix or signature.out_dtype.itemsize > 2):
+        dense = _replaced(dense, _BESIDE_MATRICES) + _DEEP_BESIDE_MATRICES
+    if signature.a_k_major or signature.b_k_major:
+        return dense
+    dense = _replaced(dense, _FOR_WEIGHT_GRADIENTS)
+    if reads_matrix or signature.out_dtype.itemsize > 2:
         # Only ping-pong hides these stores, and its trimmed tiles would split B's lines in L2. So
         # either side may take the 192 columns, which would waste a ninth of a hidden size of 1024.
         return *dense, _dynamic(128, 192, 64, pingpong=True, swap_ab=True)
     return dense
+
+
+def _replaced(
+    listed: tuple[GemmConfig, ...], replacements: dict[GemmConfig, GemmConfig]
+) -> tuple[GemmConfig, ...]:
+    return tuple(replacements.get(config, config) for config in listed)

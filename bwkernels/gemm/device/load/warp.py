@@ -176,10 +176,8 @@ def _prefetch_operand_maps(plan: Plan) -> None:
 
 def b_row(plan: Plan, place: Place, work: Work) -> Int32:
     """The first of B's rows that this CTA holds."""
-    if plan.spec.narrowing_step and plan.spec.pair:
-        return work.column + place.half() * (work.narrowed_width(plan.spec) >> 1)
-    if plan.spec.tapers and plan.spec.pair:
-        return work.column + place.half() * (plan.grid.width_of(work) >> 1)
+    if plan.spec.pair and (plan.spec.narrowing_step or plan.spec.tapers):
+        return work.column + place.half() * (plan.grid.mma_width(plan.spec, work) >> 1)
     return work.column + place.half() * plan.b.tile_rows
 
 
