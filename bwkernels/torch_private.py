@@ -29,6 +29,8 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_function_mode_enabled = _C._is_torch_function_mode_enabled
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 is_under_torch_func = _C._are_functorch_transforms_active
+# A view by shape, strides and a further offset, of which autograd and the dispatcher know nothing.
+reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 is_zero_tensor = torch.Tensor._is_zerotensor
 int_mm, scaled_mm = torch._int_mm, torch._scaled_mm  # The benchmarks' baselines.
 without_autocast = _C._DisableAutocast

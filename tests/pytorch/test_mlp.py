@@ -1,5 +1,6 @@
 """`mlp`: its result, its gradients, what it launches and what it keeps."""
 
+import functools
 import io
 
 import pytest
@@ -11,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bwkernels
 from bwkernels import Gated, mlp
+from bwkernels.gemm.launch import memo
+from bwkernels.pytorch.mlp import backward, functional
 from tests.pytorch.support import ACTIVATIONS, autocast, draw, leaves
 from tests.support import BLACKWELL, HOPPER, wide
 
@@ -105,6 +108,46 @@ def test_without_a_gate_and_with_transposed_weights(target, activation):
 def test_frozen_tensors(target, frozen):
     inputs = [x.requires_grad_(i not in frozen) for i, x in enumerate(tensors(target))]
     check(target, ours, stock, inputs)
+
+
+@on_one_architecture
+@pytest.mark.parametrize("layout", ["pair", wide("halves"), wide("interleaved")])
+def test_a_repeated_step_skips_the_usual_way_in_both_passes(target, layout, monkeypatch):
+    def fused(x, *weights):
+        return ours(x.transpose(0, 1), *weights, layout=layout)  # These rows need a copy.
+
+    def plain(x, *weights):
+        return stock(x.transpose(0, 1), *weights)
+
+    for function, reference in (functools.partial(ours, layout=layout), stock), (fused, plain):
+        check(target, function, reference, tensors(target))
+        with monkeypatch.context() as patch:
+            if not target.precompiling:
+                patch.delattr(backward, "_by_products")
+                if function is not fused:
+                    patch.delattr(functional, "_remembered")
+            check(target, function, reference, tensors(target))
+
+
+@on_one_architecture
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.view_as(x)])
+def test_weights_that_were_tied_in_one_step_may_differ_in_the_next(target, alias):
+    def tied(function):
+        return lambda x, gate, _, down: function(x, gate, alias(gate), down) + 0 * _.sum()
+
+    memo.forget()
+    check(target, tied(ours), tied(stock), tensors(target))
+    check(target, ours, stock, tensors(target))
+
+
+@on_one_architecture
+def test_a_repeated_call_follows_the_grad_mode_and_what_requires_a_gradient(target):
+    inputs = tensors(target)
+    for _ in range(2):
+        with torch.no_grad():
+            assert not ours(*inputs).requires_grad
+        assert ours(*inputs).requires_grad
+        assert not ours(*(x.detach() for x in inputs)).requires_grad
 
 
 class Operators(TorchDispatchMode):

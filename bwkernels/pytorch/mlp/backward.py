@@ -6,17 +6,17 @@ That launch also computes the hidden values again, for the gradient of `down`.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bwkernels.gemm.describe import stacking
-from bwkernels.pytorch import routing
 from bwkernels.pytorch.epilogue import trace
 from bwkernels.pytorch.epilogue.product import trace_of
 from bwkernels.pytorch.mlp.forward import Settings, Tensors
-from bwkernels.pytorch.mlp.products import Products, products_for
-from bwkernels.pytorch.options import NO_ADDENDS, Maybe
+from bwkernels.pytorch.mlp.products import Products, products_for, replayed
+from bwkernels.pytorch.options import Maybe
 
 
 @functools.cache
@@ -40,21 +40,36 @@ def backward(
     tensors: Tensors, sums: Sequence[Tensor], settings: Settings, grad: Tensor, wanted: Tensors
 ) -> Tensors:
     """The gradient of each tensor for which `wanted` holds."""
-    grad, x, sums = _rows(grad).contiguous(), _rows(tensors.x), [_rows(each) for each in sums]
-    ups = [tensors.up] if tensors.second_up is None else [tensors.up, tensors.second_up]
-    products = products_for(settings, wanted, (grad, x, tensors.down, *ups, *sums))
-    count, epilogue = len(sums), _epilogue(settings.activation, wanted.down)
-    stack = products.fused(grad, tensors.down, epilogue, sums, count + wanted.down)
+    x, up, _, second_up, _, down, down_bias = tensors
+    # A replay could not repeat a copy, so any that `_rows` has to make is made here.
+    grad, x = grad.contiguous(), x if x.is_contiguous() else _rows(x)
+    inputs = (grad, x, down, up, *sums) + (() if second_up is None else (second_up,))
+    results = replayed(settings, wanted, inputs)
+    if results is None:
+        products = products_for(settings, wanted, inputs)
+        results = _by_products(products, tensors._replace(x=x), sums, grad, wanted)
+        products.finish(results)
+    of_x, up, second_up, down, whole = results
+    up_bias, second_bias = _of_biases(whole, tensors, settings, wanted)
+    down_bias = _rows(grad).sum(0, dtype=down_bias.dtype) if wanted.down_bias else None
+    return Tensors(of_x, up, up_bias, second_up, second_bias, down, down_bias)
+
+
+def _by_products(
+    products: Products, tensors: Tensors, sums: Sequence[Tensor], grad: Tensor, wanted: Tensors
+) -> list[Any]:
+    """The gradients of x and of the three weights, and that of the sums if a bias needs it."""
+    shape, grad, x = (*grad.shape[:-1], tensors.x.shape[-1]), _rows(grad), _rows(tensors.x)
+    count, epilogue = len(sums), _epilogue(products.settings.activation, wanted.down)
+    stack = products.fused(grad, tensors.down, epilogue, [*map(_rows, sums)], count + wanted.down)
     parts = stack.unbind(1)
     # Gate and up are halves here, whatever they are in `up`.
     whole = parts[0] if count == 1 else stack.flatten(1)[:, : 2 * stack.shape[2]]
     down = _of_weight(products, grad, parts[-1], tensors.down) if wanted.down else None
-    up, second_up = _of_ups(products, whole, parts, x, tensors, wanted)
-    up_bias, second_bias = _of_biases(whole, tensors, settings, wanted)
+    ups = _of_ups(products, whole, parts, x, tensors, wanted)
     of_x = _of_input(products, whole, parts, tensors) if wanted.x else None
-    down_bias = grad.sum(0, dtype=tensors.down_bias.dtype) if wanted.down_bias else None
-    products.finish()
-    return Tensors(of_x, up, up_bias, second_up, second_bias, down, down_bias)
+    of_x = of_x if of_x is None or len(shape) == 2 else of_x.view(shape)
+    return [of_x, *ups, down, whole if wanted.up_bias or wanted.second_bias else None]
 
 
 def _of_weight(products: Products, grad: Tensor, x: Tensor, like: Tensor) -> Tensor:
@@ -76,10 +91,7 @@ def _of_ups(
         return None, None
     up = tensors.up
     if products.settings.interleaved:
-        result, options = up.new_empty(up.shape), products.settings.options()
-        for first in range(2):
-            routing.multiply_into(result[first::2], parts[first].t(), x, NO_ADDENDS, options)
-        return result, None
+        return products.interleaved(parts, x), None
     if tensors.second_up is None:
         return _of_weight(products, whole, x, up), None
     if wanted.up and wanted.second_up and up.is_contiguous():
@@ -109,9 +121,7 @@ def _of_input(
     if products.settings.interleaved:
         gate, up = gate[0::2], gate[1::2]
     if up is None:
-        result = products.multiply(whole, gate)
-    elif stacking.joined_dim(gate) == 0 and stacking.obstacle((gate, up)) is None:
-        result = products.by_stack(whole, (gate, up))
-    else:
-        result = products.multiply(parts[1], up, products.multiply(parts[0], gate))
-    return result if tensors.x.dim() == 2 else result.view(tensors.x.shape)
+        return products.multiply(whole, gate)
+    if stacking.joined_dim(gate) == 0 and stacking.obstacle((gate, up)) is None:
+        return products.by_stack(whole, (gate, up))
+    return products.multiply(parts[1], up, products.multiply(parts[0], gate))

@@ -19,6 +19,7 @@ from bwkernels.pytorch import shortcut
 from bwkernels.pytorch.epilogue.product import Product, check_weight
 from bwkernels.pytorch.options import Options, addends_of
 from bwkernels.pytorch.watchers import needs_grad
+from bwkernels.runtime.targets import target_for
 
 _passed: set[Hashable] = set()
 
@@ -147,7 +148,7 @@ class _Launches:
     def __init__(self, tensors: Tensors, settings: Settings, keeps_sums: bool) -> None:
         first, second = checked_requests(tensors, settings)
         hidden: Any = second.a
-        self._shape, self._sums = hidden.shape, keeps_sums * (1 + first.is_gated)
+        self._sums = keeps_sums * (1 + first.is_gated)
         if keeps_sums:
             outs = tuple(torch.empty_like(hidden) for _ in range(self._sums))
             first = first._replace(activation=with_sums(first.activation), more_outs=outs)
@@ -155,6 +156,8 @@ class _Launches:
         calls = [api.call_for(request, request.tensors()) for request in (first, second)]
         # Any other call has checks or copies around it, which need the tensors as they were given.
         self.can_repeat = all(isinstance(call, Call) for call in calls)
+        target = target_for(hidden.device) if keeps_sums and self.can_repeat else None
+        self._new_sums: Any = target and target.allocator(hidden)
         self._requests = None if self.can_repeat else (first, second)
         self._calls: list[Any] = [
             call.unchecked if isinstance(call, Call) else call for call in calls
@@ -170,7 +173,7 @@ class _Launches:
         if self._requests is not None:
             first, second = self._requests
             return api.gemm(*second._replace(a=api.gemm(*first))), *first.more_outs
-        sums = [tensors[0].new_empty(self._shape) for _ in range(self._sums)] if self._sums else ()
+        sums = [self._new_sums(tensors[0]) for _ in range(self._sums)] if self._sums else ()
         hidden = self._calls[0]((*tensors[: self._first_inputs], *sums), shortcut.ONES)
         return self._calls[1]((hidden, *tensors[self._first_inputs :]), shortcut.ONES), *sums
 

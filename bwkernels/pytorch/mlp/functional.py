@@ -1,6 +1,6 @@
 """`mlp`, its autograd Function, and its operator `torch.ops.bwkernels.mlp`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from bwkernels import torch_private
 from bwkernels.gemm.describe.operands import FLOATS, Operand
-from bwkernels.pytorch import autocast
+from bwkernels.pytorch import autocast, shortcut
 from bwkernels.pytorch.epilogue import calls, quantizing
 from bwkernels.pytorch.epilogue.gated import Activation
 from bwkernels.pytorch.epilogue.gradients import needs_plain_operators
@@ -24,6 +24,7 @@ from bwkernels.pytorch.mlp.forward import (
     first_product,
     forward,
     hidden_format,
+    recalled,
 )
 from bwkernels.pytorch.options import Maybe
 from bwkernels.pytorch.watchers import PLAIN, is_under_any_transform, is_unwatched, needs_grad
@@ -71,17 +72,19 @@ def mlp(
     """
     function, extras, interleaved = resolve(activation, (), x)
     (gate, second_up), (bias, second_bias) = parts_of("up", up), parts_of("up_bias", up_bias)
-    tensors = Tensors(x, gate, bias, second_up, second_bias, down, down_bias)
-    settings = Settings(function, interleaved, use_2cta, batch_invariant, max_sms)
-    if torch_private.is_any_autocast_enabled():
+    given = x, gate, bias, second_up, second_bias, down, down_bias
+    options = function, interleaved, use_2cta, batch_invariant, max_sms
+    casts = torch_private.is_any_autocast_enabled()
+    if not casts and len(extras) == 0 and (y := _repeated(given, options)) is not None:
+        return y
+    tensors, settings = Tensors(*given), Settings(*options)
+    if casts:
         x, down, others = autocast.cast(x, down, (*tensors[1:5], down_bias), None)
         tensors = Tensors(x, others[0], others[1], others[2], others[3], down, others[4])
     if function is not None and len(extras) == 0:
         if is_unwatched(*tensors):
-            if not needs_grad(*tensors):
-                return forward(tensors, settings, False)[0]
-            if _has_fused_backward(tensors):
-                return _record(settings, *tensors)
+            if not (records := needs_grad(*tensors)) or _has_fused_backward(tensors):
+                return _remembered(tensors, settings, records)
         elif _suits_the_operator(tensors):
             if not is_dynamo_compiling() and type(x) in PLAIN:
                 check(tensors, settings)  # The schema's own errors would say less.
@@ -89,6 +92,34 @@ def mlp(
     if not is_dynamo_compiling() and not isinstance(x, torch_private.FakeTensor):
         check(tensors, settings, extras)
     return _as_two_layers(tensors, settings, extras)
+
+
+def _repeated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor | None:
+    """The result by one look in the memo, if a call like this one has been `_remembered`."""
+    if is_dynamo_compiling() or torch_private.is_observed():
+        return None
+    given = [tensor for tensor in tensors if tensor is not None]
+    results = shortcut.repeat_whole(_way(tensors, options), given)
+    if results is None:
+        return None
+    # Autograd hears of the launches only now, so that the GPU need not wait for that.
+    return results[0] if len(results) == 1 else _record(options, results, *tensors)
+
+
+def _remembered(tensors: Tensors, settings: Settings, records: bool) -> Tensor:
+    """The result of plain tensors that nothing watches. `records` says whether autograd does."""
+    y = _record(settings, None, *tensors) if records else forward(tensors, settings, False)[0]
+    if not torch_private.is_any_autocast_enabled():  # Its casts have to be made for every call.
+        given = [tensor for tensor in tensors if tensor is not None]
+        shortcut.remember_whole(
+            _way(tensors, settings), given, recalled(tensors, settings, records)
+        )
+    return y
+
+
+def _way(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Hashable:
+    absent = [tensor is None for tensor in tensors]
+    return shortcut.way_of("whole mlp", *options), torch.is_grad_enabled(), *absent
 
 
 def _has_fused_backward(tensors: Tensors) -> bool:
@@ -149,15 +180,15 @@ class _Mlp(torch.autograd.Function):
     """Eager autograd, without the dispatcher's two trips into Python."""
 
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *tensors: Maybe) -> Tensor:
-        result, *sums = forward(Tensors(*tensors), settings, True)
+    def forward(ctx: Any, options: Any, results: Any, *tensors: Maybe) -> Tensor:
+        ctx.settings = settings = Settings(*options)
+        result, *sums = results or forward(Tensors(*tensors), settings, True)
         ctx.save_for_backward(*tensors, *sums)
-        ctx.settings = settings
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-        return None, *_gradients(ctx, grad, ctx.needs_input_grad[1:])
+        return None, None, *_gradients(ctx, grad, ctx.needs_input_grad[2:])
 
 
 def _mlp(*arguments: Any) -> list[Tensor]:

@@ -1,8 +1,7 @@
-"""Makes the products of an MLP's backward pass, and repeats them with little Python.
+"""Makes the products of an MLP's backward pass, and records them for the next one.
 
 A small MLP's backward pass is as long on the host as on the GPU. Its temporaries follow from its
-inputs, so one look in the memo finds the prepared call of every product. Those read only a tensor's
-address, which also spares the transposes.
+inputs, so one look in the memo finds a `Replay` of it all.
 """
 
 from collections.abc import Hashable, Sequence
@@ -10,16 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from bwkernels.gemm import api
-from bwkernels.gemm.describe.request import Request
 from bwkernels.gemm.launch import memo
-from bwkernels.gemm.launch.call import Call
 from bwkernels.pytorch import routing, stacked
 from bwkernels.pytorch.epilogue import calls
 from bwkernels.pytorch.epilogue.product import Product
 from bwkernels.pytorch.mlp.forward import Settings
 from bwkernels.pytorch.options import NO_ADDENDS, Maybe, addends_of
-from bwkernels.pytorch.shortcut import ONES
+from bwkernels.pytorch.replay import Recording
 from bwkernels.pytorch.watchers import is_unwatched
 
 
@@ -34,6 +30,13 @@ class Products:
         a = a.t() if turned else a
         return routing.multiply_gradient(a, b, addends_of(c=c), self.settings.options())
 
+    def interleaved(self, parts: Sequence[Tensor], b: Tensor) -> Tensor:
+        """The rows of `parts[0].t() @ b` and of `parts[1].t() @ b`, in turn."""
+        result, options = b.new_empty(_both(parts, b)), self.settings.options()
+        for first in range(2):
+            routing.multiply_into(result[first::2], parts[first].t(), b, NO_ADDENDS, options)
+        return result
+
     def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
         """`a @ torch.cat(b)`."""
         return stacked.multiply(a, b, None, *self.settings.limits())
@@ -45,71 +48,65 @@ class Products:
         result = calls.multiply_gradient(self._product(a, b, trace, extras))
         return result.unsqueeze(1) if count == 1 else result
 
-    def finish(self) -> None:
-        """End the pass."""
+    def finish(self, results: Sequence[Maybe] = ()) -> None:
+        """End the pass. Its results must be products, or views of them."""
 
     def _product(self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor]) -> Product:
         return Product(a, b, NO_ADDENDS, self.settings.options(trace, a.dtype), tuple(extras))
 
 
-class _First(Products):
-    """Keeps each prepared call, and enters them all in the memo at the end."""
+class _Recorded(Products):
+    """Enters the whole pass in the memo at its end."""
 
     def __init__(self, settings: Settings, key: Hashable, inputs: Sequence[Tensor]) -> None:
         super().__init__(settings)
-        self._key, self._inputs, self._calls = key, inputs, list[Any]()
+        self._key, self._inputs, self._recording = key, inputs, Recording(inputs)
 
     def multiply(self, a: Tensor, b: Tensor, c: Maybe = None, *, turned: bool = False) -> Tensor:
-        return self._run(
-            self.settings.options().request(a.t() if turned else a, b, addends_of(c=c))
-        )
+        options = self.settings.options()
+        return self._recording.run(options.request(a.t() if turned else a, b, addends_of(c=c)))
+
+    def interleaved(self, parts: Sequence[Tensor], b: Tensor) -> Tensor:
+        result, options = self._recording.empty(*_both(parts, b)), self.settings.options()
+        for first in range(2):
+            self._recording.run(options.request(parts[first].t(), b, NO_ADDENDS, result[first::2]))
+        return result
 
     def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
-        return self._run(stacked.request(a, b, None, *self.settings.limits()))
+        return self._recording.run(stacked.request(a, b, None, *self.settings.limits()))
 
     def fused(
         self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor], count: int
     ) -> Tensor:
-        stack = a.new_empty(a.shape[0], count, b.shape[1])
+        stack = self._recording.empty(a.shape[0], count, b.shape[1])
         first, *others = stack.unbind(1)
-        self._run(self._product(a, b, trace, extras).request(first, others))
+        self._recording.run(self._product(a, b, trace, extras).request(first, others))
         return stack
 
-    def finish(self) -> None:
-        # Any other call has checks or copies around it, which need the tensors as they were given.
-        if all(isinstance(call, Call) for call in self._calls):
-            kept: Any = [call.unchecked for call in self._calls]
-            memo.remember(self._key, self._inputs, kept)
-
-    def _run(self, request: Request) -> Tensor:
-        tensors = request.tensors()
-        self._calls.append(api.call_for(request, tensors))
-        return self._calls[-1]((*tensors.values(),), ONES)
-
-
-class _Repeated(Products):
-    def __init__(self, settings: Settings, prepared: Sequence[Call]) -> None:
-        self.settings, self._calls = settings, iter(prepared)
-
-    def multiply(self, a: Tensor, b: Tensor, c: Maybe = None, *, turned: bool = False) -> Tensor:
-        return next(self._calls)((a, b) if c is None else (a, b, c), ONES)
-
-    def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
-        return next(self._calls)((a, *b), ONES)
-
-    def fused(
-        self, a: Tensor, b: Tensor, trace: str, extras: Sequence[Tensor], count: int
-    ) -> Tensor:
-        stack = a.new_empty(a.shape[0], count, b.shape[1])
-        first, *others = stack.unbind(1)
-        next(self._calls)((a, b, *extras, *others, first), ONES)
-        return stack
+    def finish(self, results: Sequence[Maybe] = ()) -> None:
+        replay: Any = self._recording.replay(results) if results else None
+        if replay is not None:
+            memo.remember(self._key, self._inputs, replay)
 
 
 def products_for(settings: Settings, wanted: Hashable, inputs: Sequence[Tensor]) -> Products:
     """What makes the products of a pass that reads `inputs`, the result's gradient first."""
     if not is_unwatched(*inputs):
         return Products(settings)
-    key = "mlp backward", settings, wanted, len(inputs), inputs[0].shape, inputs[2].shape
-    prepared: Any = memo.recall(key, inputs)
-    return _First(settings, key, inputs) if prepared is None else _Repeated(settings, prepared)
+    return _Recorded(settings, _key(settings, wanted, inputs), inputs)
+
+
+def replayed(settings: Settings, wanted: Hashable, inputs: Sequence[Tensor]) -> list[Any] | None:
+    """The results of such a pass, if one like it has been finished before."""
+    if not is_unwatched(*inputs):
+        return None
+    replay: Any = memo.recall(_key(settings, wanted, inputs), inputs)
+    return None if replay is None else replay(inputs)
+
+
+def _key(settings: Settings, wanted: Hashable, inputs: Sequence[Tensor]) -> Hashable:
+    return "mlp backward", settings, wanted, len(inputs), inputs[0].shape, inputs[2].shape
+
+
+def _both(parts: Sequence[Tensor], b: Tensor) -> tuple[int, int]:
+    return 2 * parts[0].shape[1], b.shape[1]
