@@ -156,6 +156,7 @@ def rungs(arch: str, sm_count: int) -> list[Rung]:
         Rung("trimmed", waves, replace(alone, trim=32)),
         Rung("dynamic-scheduler", waves, dynamic),
         Rung("tapered", replace(waves, n=waves.n - 40), replace(dynamic, trim=0, taper=16)),
+        Rung("serpentine", waves, replace(dynamic, serpentine=True)),
         *own,
         Rung("split-k", long_k, replace(alone, split_k=2)),
         *(Rung(name.replace("_", "-"), replace(waves, k=512), dtype=name) for name in formats),

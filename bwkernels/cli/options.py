@@ -91,6 +91,7 @@ _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "trim": (_count_from_zero, "N,..."),
     "max_trim": (_count_from_zero, "N,..."),
     "taper": (_count_from_zero, "N,..."),
+    "serpentine": (_one_of(_BOOLEANS), "true,false"),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 # These fields are run-time values of a kernel, so changing them compiles nothing.
-RUN_TIME_FIELDS = ("swizzle", "raster", "prefetch", "gpc_order", "trim", "taper")
+RUN_TIME_FIELDS = ("swizzle", "raster", "prefetch", "gpc_order", "trim", "taper", "serpentine")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class GemmConfig:
     max_trim: int | None = None
     mixed_clusters: bool | None = None
     taper: int | None = None
+    serpentine: bool | None = None
 
     def __post_init__(self) -> None:
         for name, parts in (("tile", ("m", "n", "k")), ("cluster", ("m", "n"))):
@@ -57,6 +58,7 @@ class GemmConfig:
             "fast_accum",
             "gpc_order",
             "mixed_clusters",
+            "serpentine",
         ):
             check_flag(name, getattr(self, name))
         check_choice("scheduler", self.scheduler, ("static", "dynamic"))

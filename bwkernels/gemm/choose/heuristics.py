@@ -150,6 +150,12 @@ def demands_of(problem: Problem, device: Device, request: Request) -> Demands:
                 f"use_2cta={request.use_2cta} contradicts config.use_2cta={fixed.use_2cta}"
             )
         fixed = dataclasses.replace(fixed, use_2cta=request.use_2cta)
+    if request.batch_invariant:
+        if fixed.serpentine:
+            raise ValueError(
+                "batch_invariant=True contradicts serpentine=True, whose sums depend on the row"
+            )
+        fixed = dataclasses.replace(fixed, serpentine=False)
     return Demands(
         device.arch, problem.signature, fixed, bool(request.batch_invariant), request.max_sms
     )

@@ -14,7 +14,10 @@ from bwkernels.gemm.choose import gpcs
 from bwkernels.gemm.choose.bands import WEIGHTS, WIDEST, bands_for
 from bwkernels.gemm.choose.partition import Partition
 from bwkernels.gemm.choose.table import ONE, Column, Extents, Table
+from bwkernels.gemm.spec.kernel import KernelSpec
 from bwkernels.runtime.device import Device
+
+_SHARE_OF_L2 = 0.6  # What it holds of lines that all SMs read. Its two halves each keep a copy.
 
 
 class Order(NamedTuple):
@@ -95,6 +98,24 @@ def for_l2(
         is_kept = problem[side] * problem.k * table.element_bytes[side] <= kept_bytes
         width = breadth if is_kept else math.ceil(breadth / max(1, round(breadth / width)))
     return Swizzle(raster, width)
+
+
+def outgrows_l2(spec: KernelSpec, parts: Partition, swizzle: Swizzle, device: Device) -> bool:
+    """Whether a wave pushes the start of its band out of L2 before the next wave reads it again.
+
+    The next one then does better to take K backwards. Otherwise that would lose a little.
+    """
+    lines = swizzle.width, math.ceil(parts.clusters / swizzle.width)
+    columns, rows = lines if swizzle.raster == "m" else lines[::-1]
+    block = (
+        rows * spec.cluster[0] * spec.a.bytes
+        + columns * spec.cluster[1] * spec.b.bytes * spec.group
+    )
+    types, (height, width) = spec.signature, spec.halved_place(*spec.cluster_tile(parts.width))
+    element = types.outputs * types.out_dtype.itemsize
+    element += sum(each.dtype.itemsize for each in spec.streamed_inputs)
+    passing = block * parts.k_blocks + parts.clusters * height * width * element
+    return passing > _SHARE_OF_L2 * device.l2_bytes
 
 
 def for_gpcs(

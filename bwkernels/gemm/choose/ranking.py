@@ -11,7 +11,7 @@ from bwkernels.gemm.choose.cost import model, power
 from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
-from bwkernels.gemm.choose.order import Order, Sharing, for_gpcs, for_l2
+from bwkernels.gemm.choose.order import Order, Sharing, Swizzle, for_gpcs, for_l2, outgrows_l2
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
 from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
 from bwkernels.gemm.choose.tapering import Tapering, stays_in_step, tapered
@@ -28,8 +28,9 @@ _LATE_RESORT = 1e8  # Microseconds. Only a kernel that spills is worse.
 # Below this K, one warpgroup's MMAs are too short to hide the other's wait for each piece of its
 # matrices. Ping-pong through single buffers then takes so much longer than the model says.
 _LEAST_HIDING_K, _UNHIDDEN_WAITS = 1400, 0.15
-_PREFETCH_BYTES = 64 * 1024  # For each CTA.
+_PREFETCH_BYTES = 64 * 1024  # For each SM.
 _LARGEST_ORDERED_CLUSTER = 4
+_NO_CONFIG = frozenset(GemmConfig(use_2cta=x) for x in (None, False, True))
 
 
 class Choice(NamedTuple):
@@ -182,8 +183,21 @@ class Ranking(NamedTuple):
             raster, swizzle = for_l2(table, row, self.problem, parts, fixed.raster, kept)
         prefetch = _prefetch(spec, parts, launch) if fixed.prefetch is None else fixed.prefetch
         trim = spec.tile[1] - parts.width
-        run_time = fixed.swizzle or swizzle, raster, prefetch, by_gpc, trim, taper
+        swizzle = fixed.swizzle or swizzle
+        serpentine = self._is_serpentine(spec, parts, Swizzle(raster, swizzle), fixed)
+        run_time = swizzle, raster, prefetch, by_gpc, trim, taper, serpentine
         return Choice(spec, _completed(config, *run_time), parts)
+
+    def _is_serpentine(
+        self, spec: KernelSpec, parts: Partition, swizzle: Swizzle, fixed: GemmConfig
+    ) -> bool:
+        if not spec.can_reverse_k or fixed.serpentine is not None:
+            return spec.can_reverse_k and bool(fixed.serpentine)
+        has_waves = parts.tiles > parts.clusters and self.problem.batch_count == 1
+        # It changes the order of the sums, which a caller with a config may be counting on.
+        if not (has_waves and fixed in _NO_CONFIG):
+            return False
+        return outgrows_l2(spec, parts, swizzle, self.ranker.device)
 
     def _tapered(self, row: int, parts: Partition, *, is_demanded: bool) -> tuple[Partition, int]:
         """The row's partition as it is launched, and the columns that its narrow tiles lack."""
@@ -213,4 +227,4 @@ def _prefetch(spec: KernelSpec, parts: Partition, launch: int) -> int:
         return 0
     if min(parts.tiles_m, parts.tiles_n) > 2:
         return 2
-    return max(2, _PREFETCH_BYTES // max(spec.a.bytes, spec.b.bytes))
+    return max(2, _PREFETCH_BYTES // spec.ctas_per_sm // max(spec.a.bytes, spec.b.bytes))

@@ -173,12 +173,14 @@ class Grid:
     stream_k: StreamK | None
     groups: Groups | None
     taper: Taper | None = None
+    wave: Divisor | None = None  # The tiles that take K in one direction, before it changes.
 
     @classmethod
     def build(cls, spec: KernelSpec, arguments: Arguments) -> "Grid":
         sizes = arguments.sizes
         counts = tile_counts(spec, sizes)
         dealing = sizes.ordered_clusters, sizes.loose_clusters, sizes.small_gpc_clusters
+        wave = select(sizes.serpentine_wave > 0, sizes.serpentine_wave, sizes.units)
         return cls(
             Int32(sizes.width),
             GpcOrder.build(*map(Int32, dealing)),
@@ -189,6 +191,7 @@ class Grid:
             StreamK.build(sizes) if spec.stream_k else None,
             Groups.build(spec, arguments, counts) if spec.signature.ragged else None,
             Taper.build(spec, sizes),
+            Divisor.of(wave) if spec.can_reverse_k else None,
         )
 
     def on_device(self) -> "Grid":
@@ -201,6 +204,15 @@ class Grid:
     def mma_width(self, spec: KernelSpec, work: Work) -> Int32:
         """The columns that a tile's MMAs compute, which are fewer in a group's last tile."""
         return work.narrowed_width(spec) if spec.narrowing_step else self.width_of(work)
+
+    def reverses_k(self, index: Int32, place: Place) -> Boolean | None:
+        """Whether a tile starts at the end of K, where the wave before it has left its band in L2.
+
+        It is None in a kernel that never does.
+        """
+        if self.wave is None:
+            return None
+        return self.wave.divmod(self.dealt(index, place)[0])[0] & 1 != 0
 
     def has_sums(self, work: Work) -> Boolean | bool:
         """Whether a tile needs MMAs, as all do but those in the tail of a grouped result."""

@@ -69,6 +69,7 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         wide_tiles=_wide_tiles(choice, problem.n),
         a_stays=keeps_band and config.raster == "n",
         b_stays=keeps_band and config.raster == "m",
+        serpentine_wave=parts.clusters if config.serpentine else 0,
     )
 
 

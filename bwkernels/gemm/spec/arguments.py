@@ -72,3 +72,4 @@ class Sizes(NamedTuple):
     wide_tiles: int = 0  # unless it is among the first so many along N.
     a_stays: int = 0  # Whether L2 should keep A from one wave to the next, above all else.
     b_stays: int = 0
+    serpentine_wave: int = 0  # After every so many tiles, K is taken in the other direction.

@@ -77,6 +77,16 @@ class Tiling(ABC):
         # A narrow tile lies in a wide one's stage, so no panel's place may depend on the width.
         return is_for_waves and self.max_trim > 0 and (self.b.panels == 1 or not self.b.k_major)
 
+    @cached_property
+    def can_reverse_k(self) -> bool:
+        """Whether a tile may take its blocks of K from the last to the first.
+
+        Only the load warp may know which block is which, and only several waves gain by it.
+        """
+        types = self.signature
+        others_know = types.ragged or types.sum_scales or types.weight_scale
+        return self.dynamic and self.split_k == 1 and not others_know
+
     def taper(self, width: int, most: int | None = None) -> int:
         """The columns that a launch's narrow tiles lack of `width`, or 0 if there can be none.
 

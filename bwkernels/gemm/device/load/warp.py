@@ -3,10 +3,10 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64
 
 from bwkernels import sync
-from bwkernels.dsl import divide, jit, ptx
+from bwkernels.dsl import divide, jit, ptx, select
 from bwkernels.gemm.device.load.operand import Buffers, Destination
 from bwkernels.gemm.device.plan import Plan, Shared
 from bwkernels.gemm.device.work import Place, Work
@@ -60,9 +60,11 @@ def _load_blocks(
     # One ring ahead of the tile's end: early enough to hide the scheduler's answer.
     ask_at = cutlass.max(work.k_end - shared.operands.length, work.k_begin)
     scales = find_weight_scales(plan, work)
-    for k_block in cutlass.range(begin, end, unroll=1):
-        if k_block == ask_at:
+    is_reversed = plan.grid.reverses_k(tiles.current(), place)
+    for turn in cutlass.range(begin, end, unroll=1):
+        if turn == ask_at:
             tiles.ask_for_next()
+        k_block = _block_in_turn(turn, work, is_reversed)
         with operands.next() as slot:
             if cutlass.const_expr(filled):
                 _follow_readers(plan)
@@ -71,6 +73,10 @@ def _load_blocks(
             _load_weight_scales(plan, shared, scales, k_block, slot)
             if sync.elect_one():
                 _load_slot(plan, shared, place, work, k_block, slot, filled)
+
+
+def _block_in_turn(turn: Int32, work: Work, is_reversed: Boolean | None) -> Int32:
+    return turn if is_reversed is None else select(is_reversed, work.k_end - 1 - turn, turn)
 
 
 def _follow_readers(plan: Plan) -> None:
