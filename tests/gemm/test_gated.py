@@ -76,6 +76,19 @@ def test_every_layout_at_any_n(target, kind, layout):
         check(target, m, n, k, layout, config=config(target, kind))
 
 
+@pytest.mark.parametrize("layout", ["gate first", "up first", wide("interleaved")])
+def test_each_copy_of_a_wide_gate(target, layout):
+    """One serves each order of the weights. A third takes alpha, and rows that TMA cannot store."""
+    own = config(target, "wide", tile=(64 if target.arch == HOPPER else 256, 192, 32), max_trim=32)
+    a, gate, up = integers(70, 64), integers(64, 176), integers(64, 176)
+    given = weights(target, gate, up, layout) | {"activation": "reglu", "config": own}
+    assert bwkernels.explain(a, arch=target.arch, **given)._spec.has_usual_gate
+    check(target, 70, 176, 64, layout, config=own)
+    check(target, 70, 173, 64, layout, config=own)
+    out = api.gemm(target.put(a), alpha=-0.5, **given)
+    target.check_equal(out, reglu(-0.5 * exact_product(a, gate), -0.5 * exact_product(a, up)))
+
+
 def test_the_emulator_would_catch_a_load_of_a_row_too_many(target, monkeypatch):
     """A box spans two tensors here, and each of its rows must still lie inside one."""
     if not target.emulated:

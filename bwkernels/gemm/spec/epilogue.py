@@ -97,6 +97,7 @@ class Fusion:
     gate_order: GateOrder = "groups"
     # If the result is stored as `fp8_group`, the type that it is rounded to first.
     quantized_from: torch.dtype | None = None
+    has_factor: bool = True  # Not in a copy of the epilogue that knows the sums' factor to be 1.
 
     @property
     def number_names(self) -> tuple[str, ...]:
@@ -152,7 +153,7 @@ class Fusion:
             value *= named[inputs.pop(0).name]
         if inputs and inputs[0].factor is None:  # One fma scales the sum and adds this.
             value = call("fma", value, factor, named[inputs.pop(0).name])
-        else:
+        elif self.has_factor:
             value *= factor
         for each in inputs:
             term = named[each.name]

@@ -32,6 +32,7 @@ __all__ = ["MAX_CLUSTER_SIZE", "MMA_K_BYTES", "SHARED_CAPACITY", "KernelSpec", "
 
 MAX_CLUSTER_SIZE = 8
 _SCALED_FP8_WORK = 1.4
+_NARROWEST_USUAL_GATE = 192
 # With no more than these, half of an SM's registers, and of its tensor memory, is ample.
 _MOST_SHARING_COLUMNS, _MOST_SHARING_WARPS = 32, 7
 
@@ -126,6 +127,17 @@ class KernelSpec(Budget):
         if types.cuts_result or types.quantizes:
             return False
         return types.fusion is None or not (types.fusion.activation or types.fusion.softmax)
+
+    @property
+    def has_usual_gate(self) -> bool:
+        """Whether a gate gets further copies of the epilogue, for calls that need no more than it.
+
+        It must be a bare named one, to be short enough. Narrow or swapped tiles gain nothing.
+        """
+        types, fusion = self.signature, self.signature.fusion
+        is_bare = fusion is not None and isinstance(fusion.activation, str) and not fusion.inputs
+        is_wide = types.in_row_groups == "n" and self.tile[1] >= _NARROWEST_USUAL_GATE
+        return is_bare and is_wide and not (types.ragged or types.quantizes)
 
     @property
     def spills(self) -> bool:

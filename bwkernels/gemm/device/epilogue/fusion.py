@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Float32, Int32
+from cutlass import Boolean, Constexpr, Float32, Int32
 
 from bwkernels.gemm.device.arguments import Arguments
 from bwkernels.gemm.device.epilogue.activations import evaluate, multiply
@@ -41,7 +41,7 @@ class Addends:
     packed: Constexpr[bool]  # Whether the arithmetic takes two values at a time.
     numbers: tuple[Float32, ...]
     readers: tuple[Any, ...]  # A streamed input has only its maps, until `of_warp` is called.
-    up_first: Int32 | None  # If a gated weight comes in groups: whether the up rows come first.
+    up_first: Any  # If a gated weight comes in groups: whether the up rows come first. Else None.
     quantizer: Quantizer | None
 
     @classmethod
@@ -71,6 +71,13 @@ class Addends:
             for each, reader in zip(self.fusion.inputs, self.readers, strict=True)
         )
         return replace(self, readers=readers)
+
+    def is_unscaled(self) -> Boolean:
+        return self._number("alpha") == 1
+
+    def knowing(self, *, up_first: bool) -> "Addends":
+        """Give the addends for a branch in which alpha is 1, and the weights' order is known."""
+        return replace(self, fusion=replace(self.fusion, has_factor=False), up_first=up_first)
 
     def fetch(self, spec: KernelSpec, work: Work, row: Int32, column: Int32) -> Fetched:
         return Fetched(tuple(reader.fetch(spec, work, row, column) for reader in self.readers))

@@ -33,12 +33,14 @@ def read_in_groups(spec: KernelSpec, piece: Piece, read: Callable[[Piece], list[
 
 
 def parted(
-    fusion: Fusion, sums: list[Float32], up_first: Int32 | None
+    fusion: Fusion, sums: list[Float32], up_first: Int32 | bool | None
 ) -> tuple[list[Float32], list[Float32]]:
     """Give the gate's sums and the up projection's, for the piece of the result that these make."""
     step = _STEPS[fusion.gated]
     pairs = [(sums[i], sums[i + step]) for i in range(len(sums)) if not i & step]
-    if up_first is not None:
+    if isinstance(up_first, bool):
+        pairs = [pair[::-1] if up_first else pair for pair in pairs]
+    elif up_first is not None:
         pairs = [_exchanged(up_first != 0, *pair) for pair in pairs]
     elif fusion.gate_order == "alternating" and fusion.gated == "m":
         pairs = [_unzipped(*pair, lanes=8, apart=4) for pair in pairs]

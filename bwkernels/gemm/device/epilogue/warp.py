@@ -60,6 +60,8 @@ class Epilogue:
             self.exchange.send(accumulator)
         if self.store.by_tma is None and self.store.spec.has_cheap_epilogue:
             self._write_either_way(accumulator, work, fetched)
+        elif self.store.spec.has_usual_gate:
+            self._write_gate(accumulator, work, fetched)
         else:
             self._write_pieces(accumulator, work, fetched)
         if self.exchange is not None:
@@ -126,6 +128,24 @@ class Epilogue:
             self.knowing(by_tma=True)._write_pieces(accumulator, work, fetched)
         else:
             self.knowing(by_tma=False)._write_pieces(accumulator, work, fetched)
+
+    @jit
+    def _write_gate(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
+        """Branch once for the tile to a copy for the usual call, with either weight first.
+
+        That copy neither scales the sums nor sorts them, which is nearly half of its instructions.
+        """
+        assert self.addends is not None
+        if (self.store.result.by_tma == 0) | ~self.addends.is_unscaled():
+            self._write_pieces(accumulator, work, fetched)
+        elif self.addends.up_first != 0:
+            self._as_usual(up_first=True)._write_pieces(accumulator, work, fetched)
+        else:
+            self._as_usual(up_first=False)._write_pieces(accumulator, work, fetched)
+
+    def _as_usual(self, *, up_first: bool) -> "Epilogue":
+        assert self.addends is not None
+        return replace(self.knowing(by_tma=True), addends=self.addends.knowing(up_first=up_first))
 
     def _write_pieces(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
         if self.exchange is not None:
