@@ -57,11 +57,16 @@ _LARGEST = {
     kernel(128, 256, 64, _PAIR, max_trim=56): _largest(cluster=_ROW_PAIR),
     kernel(128, 128, 64, (4, 2), max_trim=88): _largest(swap_ab=True),
 }
-# These take the places of kernels that are hardly ever chosen for a gate.
+# Up to 16 rows, these have less code to fetch than a wider tile that is trimmed. They take the
+# places of kernels that are hardly ever chosen for 16 bits.
+_FOR_16_ROWS = {
+    _swapped(128, 192, 64, (2, 2), max_trim=56): _swapped(64, 16, 128, split_k=2),
+    _swapped(128, 128, 64, split_k=3, max_trim=88): _swapped(64, 16, 128, split_k=3),
+}
+# A gate has twice as many tiles for those rows, and so splits K less.
 _FOR_GATES = {
     # Only ping-pong hides a gate, and a few waves are too short to draw their tiles from a counter.
     _swapped(128, 192, 64, (2, 2), max_trim=56): kernel(128, 192, 64, _ROW_PAIR, pingpong=True),
-    # Up to 16 rows. These have less code to fetch than a wider tile that is trimmed.
     _swapped(128, 128, 64, split_k=3, max_trim=88): _swapped(64, 16, 128),
     _swapped(128, 128, 64, split_k=4, max_trim=88): _swapped(64, 16, 128, split_k=2),
 }
@@ -109,6 +114,8 @@ def kernels(signature: Signature) -> tuple[GemmConfig, ...]:
     dense = _16_BIT
     if signature.gated:  # With the next product of an MLP behind it, half an SM proved slower.
         dense = tuple(dataclasses.replace(x, stages=None) for x in _replaced(dense, _FOR_GATES))
+    elif bits(signature.a_dtype) == bits(signature.b_dtype) == 16 and signature.a_k_major:
+        dense = _replaced(dense, _FOR_16_ROWS)
     # Other types were not timed with that tile, and it would leave these long epilogues exposed.
     has_softmax = signature.fusion is not None and signature.fusion.softmax is not None
     is_long = reads_matrix or has_softmax or signature.quantizes or signature.outputs > 1
