@@ -89,6 +89,14 @@ def test_configuration_is_exact(target, config, layout, dtype, out):
             check(target, *shape, layout, dtype, out, config=config)
 
 
+@pytest.mark.parametrize("target", [HOPPER], indirect=True)
+@pytest.mark.parametrize("k", [0, wide(64), wide(6 * 64), 7 * 64])
+def test_the_largest_tile_hands_over_to_the_next_at_any_k(target, k):
+    """It looks ahead during its last MMAs, and keeps its staging slot only into a long tile."""
+    config = GemmConfig(tile=(256, 192, 64), cluster=(1, 1), scheduler="dynamic", max_trim=32)
+    check(target, 200, 2 * 192 + 8, k, config=config, max_sms=1)
+
+
 @pytest.mark.wide
 def test_more_splits_than_pieces_over_several_tiles(target):
     """A 64 x 16 tile has four pieces, so half of these CTAs only send."""

@@ -5,7 +5,7 @@ another warpgroup has work for them (ping-pong). But rounded to 16 bits a tile t
 registers, and can wait beside the next one's sums, to leave one piece for each K block.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cutlass
 from cutlass import Boolean, Int32
@@ -21,6 +21,7 @@ from bwkernels.gemm.sm90.release import release_after_own_accesses
 from bwkernels.schedulers.static import StaticTiles
 
 _FIRST_GROUP_BARRIER = 4  # The lower numbers are the whole CTA's and those of `Stagger`.
+_NONE = -1
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class ThroughLastSlot(AtOnce):
     operands: sync.Cursor
     place: Place
     warp: Int32
+    kept: Registers = field(default_factory=lambda: Registers.holding(_NONE))  # The staged slot.
 
     def take(self, accumulator: Accumulator, work: Work, fetched: Fetched | None) -> None:
         spec, slot = self.place.spec, self.operands.previous()
@@ -62,8 +64,24 @@ class ThroughLastSlot(AtOnce):
         base = self.a.address(slot.stage) + self.warp * spec.lendable_bytes
         store = self.epilogue.store.staging_at(base)
         replace(self.epilogue, store=store).write_tile(accumulator, work, fetched)
-        store.finish()  # The stores' reads must come before TMA refills the slot.
-        release_after_own_accesses(slot, self.place)
+        self.kept.set(slot.stage)
+
+    @jit
+    def step(self) -> None:
+        """Free the slot only now, when the next MMAs hide the wait for its stores."""
+        if self.kept.get()[0] != _NONE:
+            self._free()
+
+    @jit
+    def flush_unless(self, more_steps: Boolean) -> None:
+        # Only a trimmed kernel takes a step after its first block. The second may need the slot.
+        if ~(more_steps & (self.place.spec.max_trim > 0)):
+            self._free()
+
+    def _free(self) -> None:
+        self.epilogue.store.finish()  # The stores' reads must come before TMA refills the slot.
+        release_after_own_accesses(self.operands.ring.slot(self.kept.get()[0]), self.place)
+        self.kept.set(_NONE)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from bwkernels.gemm.device.work import Place, Work
 from bwkernels.gemm.sm90.accumulator import Accumulator, Chained, Promoting, Release, accumulator_of
 from bwkernels.gemm.sm90.epilogue import AtOnce, Deferred, DeferredButLast, ThroughLastSlot
 from bwkernels.gemm.sm90.fragments import TileScales
+from bwkernels.gemm.sm90.lookahead import Lookahead
 from bwkernels.gemm.sm90.release import release_after_own_accesses
 from bwkernels.gemm.sm90.scaled import scaled
 from bwkernels.gemm.sm90.stagger import Stagger
@@ -70,12 +71,15 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
     trim = Trim.of(spec, shared.b, plan.grid.width)
     turns = Turns.of_group(barriers, group)
     scales = _scale_reader(shared, row)
-    multiply_tile: Any = _promote_tile if cutlass.const_expr(spec.promotes) else _multiply_tile
     if cutlass.const_expr(spec.pingpong):  # noqa: SIM102
         if group == 1:
             _skip_tile(plan, tiles, operands, scales)
+    ahead = Lookahead.of(tiles, plan.grid, place, looks_ahead=spec.looks_ahead)
+    multiply_tile: Any = partial(_multiply_tile, ahead)
+    if cutlass.const_expr(spec.promotes):
+        multiply_tile = _promote_tile
     while tiles.valid():
-        work = plan.grid.work(tiles.current(), place)
+        work = ahead.work()
         has_sums = work.k_begin < work.k_end  # Stream-K has empty units, and groups have a tail.
         if cutlass.const_expr(spec.rests):
             has_sums &= work.row + part * spec.group_rows < work.end
@@ -99,7 +103,9 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
                 _rest(place, work, operands, scales)
             turns.pass_on()
             epilogue.write_zeros(work)
-        tiles.advance()
+        else:
+            ahead.during_last_mmas()  # K is empty, so there were none.
+        ahead.after_stores()
         stores.flush_unless(_is_long_tile(plan, tiles))
         if cutlass.const_expr(spec.pingpong):
             _skip_tile(plan, tiles, operands, scales)
@@ -108,6 +114,7 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
 
 @jit
 def _multiply_tile(
+    ahead: Lookahead,
     shared: Shared,
     place: Place,
     work: Work,
@@ -132,6 +139,7 @@ def _multiply_tile(
         stores.step()
     turns.pass_on()
     stagger.let_next_go()
+    ahead.during_last_mmas()
     accumulator.finish()
     if cutlass.const_expr(not place.spec.borrows_staging):
         _release_of_last(operands, place)()

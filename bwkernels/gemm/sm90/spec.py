@@ -215,6 +215,14 @@ class Sm90Spec(KernelSpec):
         return self.defers_stores and is_foreseeable and self.has_cheap_epilogue
 
     @property
+    def looks_ahead(self) -> bool:
+        """Whether a warpgroup finds its next tile before it stores this one.
+
+        Only the largest tiles were timed to gain by it.
+        """
+        return self.dynamic and self.borrows_staging
+
+    @property
     def staggers(self) -> bool:
         """Whether the warpgroups that share a tile can finish it one after another."""
         if self.groups_per_tile == 1 or self.stream_k:  # Stream-K's tiles are too long to gain.
