@@ -31,6 +31,21 @@ def launched(plan):
     return launch_sizes(seen, choose(problem, device, request), device)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("swap_ab", [False, True])
+def test_a_weight_that_one_band_reads_once_is_the_first_to_leave_l2(arch, swap_ab):
+    tile = (128, 256, 64) if arch == HOPPER else (256, 256, 64)
+    config = GemmConfig(tile=tile, cluster=(2, 1), swap_ab=swap_ab, max_trim=0)
+
+    def streams(m, n, k):
+        sizes = launched(explain(arch, m, n, k, config=config))
+        return (sizes.a_streams, sizes.b_streams)[:: -1 if swap_ab else 1]
+
+    assert streams(2048, 16384, 2048) == (False, True)
+    for shape in (8192, 16384, 2048), (2048, 16384, 8192), (16384, 2048, 2048), (1024, 2048, 2048):
+        assert streams(*shape) == (False, False)
+
+
 def random_shapes(count):
     generator = random.Random(0)
     sizes = (round(2 ** generator.uniform(0, 16)) for _ in range(3 * count))

@@ -15,6 +15,7 @@ from bwkernels.gemm.spec.layout import ceil_div
 from bwkernels.runtime.device import Device
 
 _MAX_CTAS = 2**31 - 2**13
+_LONGEST_K_IN_STEP = 4096
 
 
 def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
@@ -38,7 +39,7 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
     streamed = {each.name for each in spec.streamed_inputs}
     can_store = problem.tma_store and spec.stores_whole_chunks
     first_rows, first_columns = first_lines(choice, problem.batches[-1])
-    keeps_band = _keeps_band(choice, problem)
+    keeps_band, passes_once = _keeps_band(choice, problem), _weight_passes_once(choice, problem)
     return Sizes(
         problem.m,
         problem.n,
@@ -57,8 +58,10 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
         prefetch=min(config.prefetch or 0, parts.k_blocks),
         first_rows=first_rows,
         first_columns=first_columns,
-        a_streams=parts.tiles_n <= 2 and problem.m >= 4 * problem.n,
-        b_streams=parts.tiles_m <= 2 and problem.n >= 4 * problem.m,
+        a_streams=(parts.tiles_n <= 2 and problem.m >= 4 * problem.n)
+        or (passes_once and spec.swap_ab),
+        b_streams=(parts.tiles_m <= 2 and problem.n >= 4 * problem.m)
+        or (passes_once and not spec.swap_ab),
         k_blocks=parts.k_blocks,
         units=parts.whole_tiles + (2 * parts.clusters if stream_blocks else 0),
         whole_tiles=parts.whole_tiles,
@@ -73,16 +76,33 @@ def launch_sizes(problem: Problem, choice: Choice, device: Device) -> Sizes:
     )
 
 
+def _weight_passes_once(choice: Choice, problem: Problem) -> bool:
+    """Whether a single band takes all rows of the caller's a, so that no later wave rereads its b.
+
+    L2 may then drop those lines first, and keep the result for the next kernel. But the clusters
+    that share a line must want it at about the same time, which ping-pong's drawn tiles do not.
+    """
+    spec, config, parts = choice
+    along, breadth = ("m", parts.tiles_n) if spec.swap_ab else ("n", parts.tiles_m)
+    is_one_band = config.raster == along and (config.swizzle or 1) >= breadth
+    is_in_step = problem.k <= _LONGEST_K_IN_STEP and not (spec.pingpong and spec.dynamic)
+    return is_one_band and is_in_step and _has_waves(choice, problem)
+
+
+def _has_waves(choice: Choice, problem: Problem) -> bool:
+    """Whether it is one dense product of several waves."""
+    spec, _, parts = choice
+    return parts.tiles > parts.clusters and problem.batch_count == 1 and not spec.signature.ragged
+
+
 def _keeps_band(choice: Choice, problem: Problem) -> bool:
     """Whether the operand that each wave of a band reads again needs a hint to stay in L2.
 
     A wave's epilogues push it out if they read two matrices, or one of float32. Memory then sets
     the pace. Experts were timed to gain nothing.
     """
-    spec, _, parts = choice
-    is_reread = parts.tiles > parts.clusters and problem.batch_count == 1
-    streamed_bytes = sum(each.dtype.itemsize for each in spec.streamed_inputs)
-    return streamed_bytes >= torch.float32.itemsize and is_reread and not spec.signature.ragged
+    streamed_bytes = sum(each.dtype.itemsize for each in choice.spec.streamed_inputs)
+    return streamed_bytes >= torch.float32.itemsize and _has_waves(choice, problem)
 
 
 def _wide_tiles(choice: Choice, n: int) -> int:
