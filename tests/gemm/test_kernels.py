@@ -90,7 +90,7 @@ def test_configuration_is_exact(target, config, layout, dtype, out):
 
 
 @pytest.mark.parametrize("target", [HOPPER], indirect=True)
-@pytest.mark.parametrize("k", [0, wide(64), wide(6 * 64), 7 * 64])
+@pytest.mark.parametrize("k", [wide(0), 64, wide(6 * 64), 7 * 64])
 def test_the_largest_tile_hands_over_to_the_next_at_any_k(target, k):
     """It looks ahead during its last MMAs, and keeps its staging slot only into a long tile."""
     config = GemmConfig(tile=(256, 192, 64), cluster=(1, 1), scheduler="dynamic", max_trim=32)

@@ -103,8 +103,6 @@ def consumer_warps(plan: Plan, shared: Shared, barriers: cute.Pointer | None, wa
                 _rest(place, work, operands, scales)
             turns.pass_on()
             epilogue.write_zeros(work)
-        else:
-            ahead.during_last_mmas()  # K is empty, so there were none.
         ahead.after_stores()
         stores.flush_unless(_is_long_tile(plan, tiles))
         if cutlass.const_expr(spec.pingpong):
