@@ -205,13 +205,9 @@ class Grid:
         """The columns that a tile's MMAs compute, which are fewer in a group's last tile."""
         return work.narrowed_width(spec) if spec.narrowing_step else self.width_of(work)
 
-    def reverses_k(self, index: Int32, place: Place) -> Boolean | None:
-        """Whether a tile starts at the end of K, where the wave before it has left its band in L2.
-
-        It is None in a kernel that never does.
-        """
-        if self.wave is None:
-            return None
+    def reverses_k(self, index: Int32, place: Place) -> Boolean:
+        """Whether a tile starts at the end of K, where the wave before left its band in L2."""
+        assert self.wave is not None
         return self.wave.divmod(self.dealt(index, place)[0])[0] & 1 != 0
 
     def has_sums(self, work: Work) -> Boolean | bool:

@@ -1,9 +1,10 @@
 """The load warp, which has TMA bring each K block of A and B into the operand ring."""
 
+from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Constexpr, Int32, Int64
 
 from bwkernels import sync
 from bwkernels.dsl import divide, jit, ptx, select
@@ -60,23 +61,43 @@ def _load_blocks(
     # One ring ahead of the tile's end: early enough to hide the scheduler's answer.
     ask_at = cutlass.max(work.k_end - shared.operands.length, work.k_begin)
     scales = find_weight_scales(plan, work)
-    is_reversed = plan.grid.reverses_k(tiles.current(), place)
-    for turn in cutlass.range(begin, end, unroll=1):
-        if turn == ask_at:
-            tiles.ask_for_next()
-        k_block = _block_in_turn(turn, work, is_reversed)
-        with operands.next() as slot:
-            if cutlass.const_expr(filled):
-                _follow_readers(plan)
-            else:
-                sync.wait_for_previous_kernel()  # As late as can be, with the addresses worked out.
-            _load_weight_scales(plan, shared, scales, k_block, slot)
-            if sync.elect_one():
-                _load_slot(plan, shared, place, work, k_block, slot, filled)
+    load = partial(_load_block, plan, shared, place, tiles, operands, work, scales, filled)
+    if cutlass.const_expr(plan.spec.can_reverse_k):
+        # The block is the loop's only counter, so that its direction costs no instruction.
+        is_reversed = plan.grid.reverses_k(tiles.current(), place)
+        last, step = work.k_end - 1, select(is_reversed, -1, 1)
+        k_block, stop, ask_at = [select(is_reversed, last - x, x) for x in (begin, end, ask_at)]
+        while k_block != stop:
+            load(k_block, ask_at)
+            k_block += step
+    else:
+        for k_block in cutlass.range(begin, end, unroll=1):
+            load(k_block, ask_at)
 
 
-def _block_in_turn(turn: Int32, work: Work, is_reversed: Boolean | None) -> Int32:
-    return turn if is_reversed is None else select(is_reversed, work.k_end - 1 - turn, turn)
+@jit
+def _load_block(
+    plan: Plan,
+    shared: Shared,
+    place: Place,
+    tiles: Tiles,
+    operands: sync.Cursor,
+    work: Work,
+    scales: tuple[Int64, ...],
+    filled: Constexpr[bool],
+    k_block: Int32,
+    ask_at: Int32,
+) -> None:
+    if k_block == ask_at:
+        tiles.ask_for_next()
+    with operands.next() as slot:
+        if cutlass.const_expr(filled):
+            _follow_readers(plan)
+        else:
+            sync.wait_for_previous_kernel()  # As late as can be, with the addresses worked out.
+        _load_weight_scales(plan, shared, scales, k_block, slot)
+        if sync.elect_one():
+            _load_slot(plan, shared, place, work, k_block, slot, filled)
 
 
 def _follow_readers(plan: Plan) -> None:
