@@ -82,7 +82,7 @@ def test_each_copy_of_a_wide_gate(target, layout):
     own = config(target, "wide", tile=(64 if target.arch == HOPPER else 256, 192, 32), max_trim=32)
     a, gate, up = integers(70, 64), integers(64, 176), integers(64, 176)
     given = weights(target, gate, up, layout) | {"activation": "reglu", "config": own}
-    assert bwkernels.explain(a, arch=target.arch, **given)._spec.has_usual_gate
+    assert bwkernels.explain(target.put(a), arch=target.arch, **given)._spec.has_usual_gate
     check(target, 70, 176, 64, layout, config=own)
     check(target, 70, 173, 64, layout, config=own)
     out = api.gemm(target.put(a), alpha=-0.5, **given)
