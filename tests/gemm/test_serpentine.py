@@ -7,6 +7,7 @@ import torch
 
 import bwkernels
 from bwkernels import GemmConfig, quantize
+from bwkernels.gemm import api
 from bwkernels.gemm.choose import heuristics
 from tests.gemm import test_gated
 from tests.gemm.test_heuristics import explain
@@ -67,15 +68,31 @@ def test_a_gated_weight_turns_too(target):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("target", [BLACKWELL], indirect=True)
-def test_block_scales_turn_with_their_blocks(target):
-    config = GemmConfig(tile=(256, 128, 128), cluster=(2, 1), **PAIR | TURNING)
-    m, n = three_waves(target, config)
-    powers = 2.0 ** (torch.arange(384) // 128)  # So that each block of K has scales of its own.
-    a, b = (integers(m, 384) * powers).to(BF16), integers(n, 384)
-    x, w = (quantize(target.put(each), "mxfp8") for each in (a, b))
+@pytest.mark.parametrize(
+    ("target", "format", "depth"),
+    [(BLACKWELL, "mxfp8", 128), ("sm_103a", "mxfp4", 256)],
+    indirect=["target"],
+)
+def test_block_scales_turn_with_their_blocks(target, format, depth):
+    """On B300 an MMA also reaches from one stage into the next, here from the partial block."""
+    config = GemmConfig(tile=(256, 128, depth), cluster=(2, 1), **PAIR, **TURNING)
+    m, n = three_waves(target, dataclasses.replace(config, tile=(256, 128, 64)))
+    k = 4 * depth - 32
+    powers = 2.0 ** (torch.arange(k) // depth)  # So that each block of K has scales of its own.
+    a, b = (integers(m, k) * powers).to(BF16), integers(n, k)
+    x, w = (quantize(target.put(each), format) for each in (a, b))
     out = bwkernels.gemm(x, w.t(), out_dtype=FP32, config=config)
-    target.check_equal(out, exact_product(a, b.t()))
+    target.check_equal(out, exact_product(x.dequantize(), w.dequantize().t()))
+
+
+@pytest.mark.wide
+def test_the_parts_of_a_stack_along_k_are_met_backwards(target):
+    config = small_config(target)
+    m, n = three_waves(target, config)
+    a, parts = integers(m, 384), [integers(lines, n) for lines in (128, 256)]
+    first, second = map(target.put, parts)
+    out = api.gemm(target.put(a), first, b_rest=(second,), config=config)
+    target.check_equal(out, exact_product(a, torch.cat(parts)))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
