@@ -91,7 +91,10 @@ def _of_ups(
         return None, None
     up = tensors.up
     if products.settings.interleaved:
-        return products.interleaved(parts, x), None
+        result = products.empty(up)
+        for first in range(2):
+            products.multiply_into(result[first::2], parts[first].t(), x)
+        return result, None
     if tensors.second_up is None:
         return _of_weight(products, whole, x, up), None
     if wanted.up and wanted.second_up and up.is_contiguous():

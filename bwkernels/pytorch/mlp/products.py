@@ -30,12 +30,12 @@ class Products:
         a = a.t() if turned else a
         return routing.multiply_gradient(a, b, addends_of(c=c), self.settings.options())
 
-    def interleaved(self, parts: Sequence[Tensor], b: Tensor) -> Tensor:
-        """The rows of `parts[0].t() @ b` and of `parts[1].t() @ b`, in turn."""
-        result, options = b.new_empty(_both(parts, b)), self.settings.options()
-        for first in range(2):
-            routing.multiply_into(result[first::2], parts[first].t(), b, NO_ADDENDS, options)
-        return result
+    def empty(self, like: Tensor) -> Tensor:
+        """A new contiguous tensor of that one's shape, for `multiply_into`."""
+        return like.new_empty(like.shape)
+
+    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        routing.multiply_into(out, a, b, NO_ADDENDS, self.settings.options())
 
     def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
         """`a @ torch.cat(b)`."""
@@ -66,11 +66,11 @@ class _Recorded(Products):
         options = self.settings.options()
         return self._recording.run(options.request(a.t() if turned else a, b, addends_of(c=c)))
 
-    def interleaved(self, parts: Sequence[Tensor], b: Tensor) -> Tensor:
-        result, options = self._recording.empty(*_both(parts, b)), self.settings.options()
-        for first in range(2):
-            self._recording.run(options.request(parts[first].t(), b, NO_ADDENDS, result[first::2]))
-        return result
+    def empty(self, like: Tensor) -> Tensor:
+        return self._recording.empty(*like.shape)
+
+    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        self._recording.run(self.settings.options().request(a, b, NO_ADDENDS, out))
 
     def by_stack(self, a: Tensor, b: Sequence[Tensor]) -> Tensor:
         return self._recording.run(stacked.request(a, b, None, *self.settings.limits()))
@@ -106,7 +106,3 @@ def replayed(settings: Settings, wanted: Hashable, inputs: Sequence[Tensor]) -> 
 
 def _key(settings: Settings, wanted: Hashable, inputs: Sequence[Tensor]) -> Hashable:
     return "mlp backward", settings, wanted, len(inputs), inputs[0].shape, inputs[2].shape
-
-
-def _both(parts: Sequence[Tensor], b: Tensor) -> tuple[int, int]:
-    return 2 * parts[0].shape[1], b.shape[1]
