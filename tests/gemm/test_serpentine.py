@@ -27,9 +27,9 @@ CASES = [
 ]
 
 
-def small_config(target, depth=32, **fields):
+def small_config(target, **fields):
     rows = 64 if target.arch == HOPPER else 256
-    return GemmConfig(tile=(rows, 64, depth), cluster=(2, 1), **PAIR | TURNING | fields)
+    return GemmConfig(tile=(rows, 64, 32), cluster=(2, 1), **PAIR | TURNING | fields)
 
 
 def three_waves(target, config):

@@ -100,6 +100,11 @@ def for_l2(
     return Swizzle(raster, width)
 
 
+def has_waves(spec: KernelSpec, parts: Partition, batch_count: int) -> bool:
+    """Whether a launch is one dense product of several waves, which may share operands in L2."""
+    return parts.tiles > parts.clusters and batch_count == 1 and not spec.signature.ragged
+
+
 def outgrows_l2(spec: KernelSpec, parts: Partition, swizzle: Swizzle, device: Device) -> bool:
     """Whether a wave pushes the start of its band out of L2 before the next wave reads it again.
 

@@ -11,7 +11,15 @@ from bwkernels.gemm.choose.cost import model, power
 from bwkernels.gemm.choose.cost.figures import Figures
 from bwkernels.gemm.choose.cost.kernel import priced
 from bwkernels.gemm.choose.cost.model import Launch
-from bwkernels.gemm.choose.order import Order, Sharing, Swizzle, for_gpcs, for_l2, outgrows_l2
+from bwkernels.gemm.choose.order import (
+    Order,
+    Sharing,
+    Swizzle,
+    for_gpcs,
+    for_l2,
+    has_waves,
+    outgrows_l2,
+)
 from bwkernels.gemm.choose.partition import Partition, for_any_offsets, partition
 from bwkernels.gemm.choose.table import M_STEP, Column, Extents, Table
 from bwkernels.gemm.choose.tapering import Tapering, stays_in_step, tapered
@@ -193,9 +201,8 @@ class Ranking(NamedTuple):
     ) -> bool:
         if not spec.can_reverse_k or fixed.serpentine is not None:
             return spec.can_reverse_k and bool(fixed.serpentine)
-        has_waves = parts.tiles > parts.clusters and self.problem.batch_count == 1
         # It changes the order of the sums, which a caller with a config may be counting on.
-        if not (has_waves and fixed in _NO_CONFIG):
+        if not (has_waves(spec, parts, self.problem.batch_count) and fixed in _NO_CONFIG):
             return False
         return outgrows_l2(spec, parts, swizzle, self.ranker.device)
 

@@ -8,6 +8,7 @@ import torch
 
 from bwkernels.gemm.choose import gpcs, tapering
 from bwkernels.gemm.choose.heuristics import Choice
+from bwkernels.gemm.choose.order import has_waves
 from bwkernels.gemm.describe.problem import Problem
 from bwkernels.gemm.spec.arguments import Sizes, Strides
 from bwkernels.gemm.spec.kernel import KernelSpec
@@ -86,13 +87,7 @@ def _weight_passes_once(choice: Choice, problem: Problem) -> bool:
     along, breadth = ("m", parts.tiles_n) if spec.swap_ab else ("n", parts.tiles_m)
     is_one_band = config.raster == along and (config.swizzle or 1) >= breadth
     is_in_step = problem.k <= _LONGEST_K_IN_STEP and not (spec.pingpong and spec.dynamic)
-    return is_one_band and is_in_step and _has_waves(choice, problem)
-
-
-def _has_waves(choice: Choice, problem: Problem) -> bool:
-    """Whether it is one dense product of several waves."""
-    spec, _, parts = choice
-    return parts.tiles > parts.clusters and problem.batch_count == 1 and not spec.signature.ragged
+    return is_one_band and is_in_step and has_waves(spec, parts, problem.batch_count)
 
 
 def _keeps_band(choice: Choice, problem: Problem) -> bool:
@@ -101,8 +96,9 @@ def _keeps_band(choice: Choice, problem: Problem) -> bool:
     A wave's epilogues push it out if they read two matrices, or one of float32. Memory then sets
     the pace. Experts were timed to gain nothing.
     """
-    streamed_bytes = sum(each.dtype.itemsize for each in choice.spec.streamed_inputs)
-    return streamed_bytes >= torch.float32.itemsize and _has_waves(choice, problem)
+    spec, _, parts = choice
+    streamed_bytes = sum(each.dtype.itemsize for each in spec.streamed_inputs)
+    return streamed_bytes >= torch.float32.itemsize and has_waves(spec, parts, problem.batch_count)
 
 
 def _wide_tiles(choice: Choice, n: int) -> int:
